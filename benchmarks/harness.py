@@ -1,0 +1,38 @@
+"""What every benchmark shares: the table it reports, and timing that is fair to each contender."""
+
+from __future__ import annotations
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+
+@dataclass
+class Table:
+    """One result. A module `bench_NAME.py` has a function `run()` that returns a list of these."""
+
+    title: str
+    method: str  # Markdown: the data, the settings, and what was measured
+    rows: list[dict[str, str]]  # Column name to formatted value
+
+
+def alternate(
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, warm_up: bool = True
+) -> dict[str, float]:
+    """Each contender's median seconds. They take turns, so that drift in the machine's speed reaches all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + warm_up):
+        for name, work in contenders.items():
+            gc.collect()
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
+
+
+def memory_mb(kind: str = "VmHWM") -> float:
+    """This process's peak (`VmHWM`), resident (`VmRSS`) or anonymous (`RssAnon`) memory. Linux only."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(kind)) / 1024
