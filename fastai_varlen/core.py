@@ -17,7 +17,7 @@ from torch import Tensor
 from .drawing import draw_seq, draw_steps
 
 # %% auto #0
-__all__ = ['IGNORE_INDEX', 'TensorSeq', 'TensorSteps', 'TensorLens', 'lens_to_mask', 'Padded']
+__all__ = ['IGNORE_INDEX', 'TensorSeq', 'TensorSteps', 'TensorTranscript', 'TensorLens', 'lens_to_mask', 'Padded']
 
 # %% ../nbs/core.ipynb #7313991b
 Dim = int | tuple[int, ...]
@@ -46,6 +46,10 @@ class TensorSteps(TensorSeq):
     def show(self, ctx: Any = None, **kwargs: Any) -> Any:
         "Draw the values as dashed lines, on top of the input's."
         return draw_steps(plain(self), ctx, **kwargs)
+
+# %% ../nbs/core.ipynb #800adb71
+class TensorTranscript(TensorSteps):
+    "A target sequence whose steps do not line up with the input's, as for CTC."
 
 # %% ../nbs/core.ipynb #d9f17c30
 IGNORE_INDEX = -100
@@ -123,6 +127,10 @@ class Padded(fastuple):
         "`mask` with the axes of `data`, so that it broadcasts against it."
         mask, dims = self.mask, self.batch_dims
         return mask[..., *[None] * (self.data.ndim - mask.ndim)].movedim(tuple(range(1, mask.ndim)), dims)
+
+    def with_data(self, data: Tensor) -> Padded:
+        "Other data with the same lengths."
+        return type(self)((data, self.lens))
 
     def unpad(self) -> list[Tensor]:
         "The items, each cut back to its length."

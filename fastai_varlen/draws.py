@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -25,7 +25,7 @@ __all__ = ['item_uniforms']
 _REPEAT_SHIFT = 40  # A key is an index, with the number of its earlier turns in this epoch above this bit
 
 
-def _scramble(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(x: NDArray) -> NDArray:
     "The SplitMix64 finaliser: each bit of the input changes half the bits of the output."
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -48,8 +48,8 @@ class DrawScope:
 
     current: ContextVar[DrawScope | None] = ContextVar("draw_scope", default=None)
 
-    def __init__(self, seed: int, epoch: int, keys: Any):
-        self.seed, self.epoch, self.keys = seed, epoch, keys
+    def __init__(self, seed: int, epoch: int, keys: Any, describe: Callable[[int], str] = "item {}".format):
+        self.seed, self.epoch, self.keys, self.describe = seed, epoch, keys, describe
 
     def __enter__(self) -> DrawScope:
         self._token = self.current.set(self)
@@ -59,7 +59,7 @@ class DrawScope:
         self.current.reset(self._token)
 
     def hashes(self, name: str, n_items: int) -> NDArray[np.uint64]:
-        keys = np.atleast_1d(self.keys).astype(np.uint64)
+        keys: NDArray = np.atleast_1d(self.keys).astype(np.uint64)
         if len(keys) != n_items:  # a transform made more samples, or fewer, than the loader fetched
             keys = _scramble(keys[:1]) + np.arange(n_items, dtype=np.uint64)
         stream = np.random.SeedSequence([self.seed, self.epoch, zlib.crc32(name.encode())])
@@ -81,12 +81,12 @@ class DrawScope:
             torch.set_rng_state(states[2])
 
 
-def describe_item(row: int = 0) -> str:
-    "Name a row of the batch at hand, for an error: by its index in the dataset, if a loader of ours made the batch."
+def describe_item(row: int | None = None) -> str:
+    "Name the item at hand, or a row of the batch at hand, for an error. A loader of ours knows which item that is."
     scope = DrawScope.current.get()
-    if scope is None or row >= np.size(scope.keys):
-        return f"sample {row} of the batch"
-    return f"item {np.atleast_1d(scope.keys)[row] % 2**_REPEAT_SHIFT}"
+    if scope is None or (row or 0) >= np.size(scope.keys):
+        return "an item" if row is None else f"item {row} of the batch"
+    return scope.describe(int(np.atleast_1d(scope.keys)[row or 0]) % 2**_REPEAT_SHIFT)
 
 # %% ../nbs/draws.ipynb #9eb28e09
 def item_uniforms(

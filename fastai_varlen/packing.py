@@ -5,13 +5,16 @@
 # %% ../nbs/packing.ipynb #29982199
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from .lengths import Ints
 
 # %% auto #0
-__all__ = ['sort_by_cost', 'shuffle_cells', 'bounds_by_size', 'cheapest_short_batch', 'bounds_by_room', 'mend_last_single']
+__all__ = ['sort_by_cost', 'shuffle_cells', 'bounds_by_size', 'cheapest_short_batch', 'bounds_by_room', 'bounds_by_area',
+           'mend_last_single']
 
 # %% ../nbs/packing.ipynb #9f9d91c3
 def sort_by_cost(
@@ -109,6 +112,22 @@ def bounds_by_room(
     while (start := bounds[-1]) < len(room):
         tightest = np.minimum.accumulate(room[start : start + room[start]])
         bounds.append(start + int(np.count_nonzero(tightest >= counts[: len(tightest)])))
+    return np.array(bounds)
+
+# %% ../nbs/packing.ipynb #a27cc078
+def bounds_by_area(
+    sides: Ints,  # For each item in order, its width on each ragged axis
+    fits: Callable[[Ints, Ints], NDArray],  # Do that many items fit, when each is padded to that area?
+) -> Ints:
+    "Where batches begin and end when items are ragged on several axes, so that a batch can outgrow its largest item."
+    bounds, reach = [0], 64
+    while (start := bounds[-1]) < len(sides):
+        areas = np.maximum.accumulate(sides[start : start + reach]).prod(1)
+        size = max(int(np.count_nonzero(fits(np.arange(1, len(areas) + 1), areas))), 1)
+        if size == reach:
+            reach *= 2
+        else:
+            bounds.append(start + size)
     return np.array(bounds)
 
 # %% ../nbs/packing.ipynb #67deddfb

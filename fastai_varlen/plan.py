@@ -68,6 +68,11 @@ class Plan(Sequence):
         places += np.arange(len(places))
         return self._order[places]
 
+    def with_values(self, values: Ints) -> Plan:
+        "Batches of the same sizes that hold `values`, which line up with `flat()`."
+        stops = np.cumsum(self.sizes)
+        return Plan(values, stops - self.sizes, stops)
+
     def maxima(self, values: NDArray) -> NDArray:
         "The largest of the items' `values` in each batch. Of lengths, that is the batch's width."
         return np.maximum.reduceat(values[self.flat()], np.cumsum(self.sizes) - self.sizes) if self else values[:0]
@@ -79,6 +84,9 @@ class Plan(Sequence):
         if isinstance(which, int | np.integer):
             return self._order[self._starts[which] : self._stops[which]]
         return Plan(self._order, self._starts[which], self._stops[which])
+
+    def __iter__(self) -> Iterator[Ints]:
+        return (self._order[start:stop] for start, stop in zip(self._starts.tolist(), self._stops.tolist()))
 
     def __repr__(self) -> str:
         return f"Plan({len(self)} batches, {self.sizes.sum()} items)"
