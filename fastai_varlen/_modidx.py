@@ -181,6 +181,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastai_varlen.draws.describe_item': ('draws.html#describe_item', 'fastai_varlen/draws.py'),
                                      'fastai_varlen.draws.draw_keys': ('draws.html#draw_keys', 'fastai_varlen/draws.py'),
                                      'fastai_varlen.draws.item_uniforms': ('draws.html#item_uniforms', 'fastai_varlen/draws.py')},
+            'fastai_varlen.extras': {'fastai_varlen.extras.require': ('extras.html#require', 'fastai_varlen/extras.py')},
             'fastai_varlen.feed': { 'fastai_varlen.feed._asked_by': ('feed.html#_asked_by', 'fastai_varlen/feed.py'),
                                     'fastai_varlen.feed.asked_for': ('feed.html#asked_for', 'fastai_varlen/feed.py'),
                                     'fastai_varlen.feed.inner_model': ('feed.html#inner_model', 'fastai_varlen/feed.py'),
