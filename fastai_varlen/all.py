@@ -20,6 +20,7 @@ from .ragged import Ragged
 from .seqlist import SeqList
 from .sequence_dl import SequenceDL
 from .shaping import Shaper
+from .testing import check_loader
 from .transforms import Interpolate, PadBatch, RepeatPad
 
 # %% ../nbs/all.ipynb #a7078997
