@@ -6,6 +6,12 @@
 __all__ = []
 
 # %% ../nbs/all.ipynb #8bf28387
+from .audio.block import AudioBlock
+from .audio.core import TensorAudio, TensorMel
+from .audio.decoder import AudioFileError
+from .audio.files import get_audio_files, read_header
+from .audio.mel import MelSpec
+from .audio.read import read_audio
 from .batchwise import PaddedTransform
 from .blocks import SeqBlock
 from .callback import VarLenCallback
