@@ -18,10 +18,25 @@ from .callback import VarLenCallback
 from .core import IGNORE_INDEX, Padded, TensorLens, TensorSeq, TensorSteps, TensorTranscript, lens_to_mask
 from .data import SeqDataLoaders
 from .draws import item_uniforms
+from fastai_varlen.layers import (
+    MaskedAttention,
+    MaskedBatchNorm,
+    MaskedConv,
+    MaskedResBlock,
+    MaskedRNN,
+    MaskedSequential,
+    StepNorm,
+)
+from .learner import seq_learner
 from .lengths import batch_repeat, padding_waste
 from .load import BucketDL
+from .masking import fill_padding
+from .masks import ChannelMask, TimeMask
+from .models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
+from .normalize import MaskedStats, SeqNormalize
 from .plan import BucketSampler, Plan, plan_batches
 from .planned import PlannedDL
+from .pooling import MaskedAttentionPool, MaskedConcatPool, MaskedLastPool, MaskedMaxPool, MaskedMeanPool
 from .ragged import Ragged
 from .seqlist import SeqList
 from .sequence_dl import SequenceDL

@@ -5,7 +5,7 @@
 # %% ../nbs/batchwise.ipynb #4d8786d0
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,19 +43,24 @@ class PaddedTransform(Transform):
     def decode(self, batch: Any, split_idx: int | None = None) -> Any:
         return self._apply(self.decode_padded, batch) if self.split_idx in (None, split_idx) else batch
 
+    def places(self, fields: Sequence[Any]) -> list[int]:
+        "The positions of the sequence inputs."
+        return [at for at, field in enumerate(fields[: self.n_inp]) if isinstance(field, Padded | TensorSeq)] or [0]
+
     def _apply(self, step: Callable[[Padded, int], Padded], batch: Any) -> Any:
         fields = list(fields_of(batch))
-        inputs = [at for at, field in enumerate(fields[: self.n_inp]) if isinstance(field, Padded | TensorSeq)]
-        for at in inputs or [0]:
+        for at in self.places(fields):
             if isinstance(field := fields[at], Padded):
                 fields[at] = step(field, at)
             elif isinstance(field, Tensor) and not isinstance(field, TensorSteps):
-                fields[at] = step(_all_real(field), at).data
+                fields[at] = step(as_padded(field), at).data
         return like_sample(batch, fields)
 
 # %% ../nbs/batchwise.ipynb #c594d465
-def _all_real(data: Tensor) -> Padded:
-    "A batch that came without lengths, as from a stock loader: every step counts as real."
+def as_padded(data: Any) -> Padded:
+    "In a batch that came without lengths, as from a stock loader, every step counts as real."
+    if isinstance(data, Padded):
+        return data
     dim: Any = getattr(data, "time_dim", -1)
     widths = torch.tensor(data.shape[1:], device=data.device)[list(dim) if isinstance(dim, tuple) else dim]
     return Padded.create(data, widths.expand(len(data), *widths.shape), dim)
