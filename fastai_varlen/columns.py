@@ -100,9 +100,31 @@ class LiveColumn:
     def __init__(self, field: TfmdLists):
         self.field = field
 
-    def item(self, idx: int) -> Any:
+    def raw(self, idx: int) -> Any:
         items = self.field.items
-        return self.field.tfms(items[idx] if type(items) is list else raw_items(self.field)[idx])
+        return items[idx] if type(items) is list else raw_items(self.field)[idx]
+
+    def item(self, idx: int) -> Any:
+        return self.field.tfms(self.raw(idx))
+
+
+class CategoryColumn(LiveColumn):
+    "A live field that ends in `Categorize`, which costs more than most getters and gives a label the same code."
+
+    def __init__(self, field: TfmdLists):
+        super().__init__(field)
+        self.codes: dict[Any, tuple[Tensor, type]] = {}
+
+    def item(self, idx: int) -> Any:
+        *getters, categorize = self.field.tfms.fs
+        label = compose_tfms(self.raw(idx), getters, split_idx=self.field.tfms.split_idx)
+        if not isinstance(label, str | int | np.integer):
+            return categorize(label)
+        if label not in self.codes:
+            code = categorize(label)
+            self.codes[label] = plain(code), type(code)
+        code, kind = self.codes[label]
+        return code.clone().as_subclass(kind)
 
 
 class SeqColumn:
@@ -159,7 +181,8 @@ def _stored_already(field: TfmdLists) -> Any:
 
 
 def _column(field: TfmdLists, keep_labels: bool, describe: Callable[[int], str]) -> Any:
-    source, live = source_of(field), LiveColumn(field)
+    is_category = len(field.tfms.fs) and type(field.tfms.fs[-1]) is Categorize
+    source, live = source_of(field), (CategoryColumn if is_category else LiveColumn)(field)
     if (stored := _stored_already(field)) is not None:
         return stored
     wanted = source.cache if source is not None and source.pad is not None else keep_labels

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from os import PathLike
 from typing import Any
 
@@ -15,11 +15,13 @@ import pandas as pd
 from fastai.data.block import TransformBlock
 from fastai.data.core import DataLoaders, Datasets
 from fastai.data.transforms import ItemGetter, ToTensor
+from fastcore.basics import listify
 from fastcore.foundation import L
 
 from .blocks import SeqBlock, model_dtype, pad_on_axis, table_values
 from .columns import ColumnItems
 from .draws import DrawScope
+from .frames import LongTable
 from .labels import as_label_column, label_block
 from .lengths import Ints
 from .load import BucketDL
@@ -74,6 +76,8 @@ def _as_splits(splits: Any, n: int, valid_pct: float, seed: int | None) -> list[
 class SeqDataLoaders(DataLoaders):
     "`DataLoaders` for sequences that are already loaded."
 
+    table: Any = None  # After `from_df`, its `LongTable`
+
     @classmethod
     def from_arrays(
         cls,
@@ -122,3 +126,58 @@ class SeqDataLoaders(DataLoaders):
         dls = cls(*made.loaders, path=path, device=made.device)
         dls.splits = tuple(parts)
         return dls
+
+    @classmethod
+    def from_df(
+        cls,
+        df: pd.DataFrame,  # A row for each time step
+        *,
+        id_col: Hashable,  # Which item a row belongs to
+        y_col: Hashable | list[Hashable],  # The target, or a list of columns for several
+        time_col: Hashable | None = None,  # Sorts each item's rows; `None` keeps the table's order
+        value_cols: Any = None,  # The channels; `None` is every other column
+        valid_col: Hashable | None = None,  # True for the items to validate on
+        per_step: bool = False,  # A target in every row, rather than one for each item?
+        **kwargs: Any,  # For `from_arrays`
+    ) -> SeqDataLoaders:
+        "Loaders from a long table. `dls.ids` holds the id of each item, and `dls.splits` indexes it."
+        if value_cols is None:
+            value_cols = LongTable.other_columns(df, [id_col, time_col, valid_col, *listify(y_col)])
+        dim: Any = pad_on_axis(kwargs.get("pad"), kwargs.get("dim")).dim
+        value_cols = list(value_cols) if isinstance(value_cols, pd.Index) else listify(value_cols)
+        table = LongTable(id_col, y_col, time_col, value_cols, per_step, dim, kwargs.get("nan", "raise") != "raise")
+        steps = table.steps(df)
+        if valid_col is not None:
+            is_valid = steps.constant(valid_col, "valid_col", "An item must be wholly in one split.")
+            if "splits" in kwargs or not np.isin(is_valid, (0, 1)).all():
+                raise ValueError(f"`valid_col` needs True or False in column {valid_col!r}, and no `splits` beside it.")
+            kwargs["splits"] = (is_valid == 0, is_valid == 1)
+        ys = table.targets(steps)
+        if per_step:
+            kwargs.setdefault("y_block", SeqTargetBlock())
+        dls = cls.from_arrays(table.sequences(steps), ys, **kwargs)
+        dls.table, dls.ids = table, steps.ids
+        return dls
+
+    def test_dl(self, test_items: Any, rm_type_tfms: Any = None, with_labels: bool = False, **kwargs: Any) -> Any:
+        "A loader for a list of sequences. After `from_df` it also takes a long table, and then has its items' `ids`."
+        one_table = isinstance(test_items, list) and len(test_items) == 1 and isinstance(test_items[0], pd.DataFrame)
+        if self.table is None or not (one_table or isinstance(test_items, pd.DataFrame)):
+            return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
+        df = test_items[0] if one_table else test_items  # `predict` wraps its item in a list
+        steps = self.table.steps(
+            df.assign(**{self.table.id_col: 0}) if one_table and self.table.id_col not in df else df
+        )
+        if one_table and len(steps.ids) > 1:
+            raise ValueError(f"`predict` takes one item, and this table has {len(steps.ids)}. Use `test_dl(df)`.")
+        items: list[Any] = self.table.sequences(steps)
+        if with_labels:
+            items = list(zip(items, self.table.targets(steps)))
+        dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
+        dl.ids = steps.ids
+        return dl
+
+    def new_empty(self) -> SeqDataLoaders:
+        empty = super().new_empty()
+        empty.table = self.table
+        return empty
