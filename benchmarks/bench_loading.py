@@ -47,7 +47,9 @@ def by_repeating(samples: list[Any]) -> Any:
 def against_torch(channels: int, ours: Any, collate: Callable[[list[Any]], Any], peer: str) -> dict[str, str]:
     steps_first = [torch.randn(n, channels) if channels > 1 else torch.randn(n) for n in LENS]
     batches = [batch.tolist() for batch in plan_batches(LENS, BS, shuffle=True)]
-    dls = SeqDataLoaders.from_arrays([x.t() for x in steps_first], LABELS, valid_pct=0, bs=BS, drop_last=False, pad=ours)
+    dls = SeqDataLoaders.from_arrays(
+        [x.t() for x in steps_first], LABELS, valid_pct=0, bs=BS, drop_last=False, pad=ours
+    )
     torch_loader = DataLoader(list(zip(steps_first, LABELS)), batch_sampler=batches, collate_fn=collate)
     times = per_item({"ours": dls.train, "peer": torch_loader}, rounds=9)
     return {
@@ -67,7 +69,11 @@ def as_text(x: torch.Tensor) -> TensorText:
 def data_blocks() -> list[dict[str, str]]:
     xs = [torch.randn(n) for n in LENS]
     sorted_block = TransformBlock(as_text, dl_type=SortedDL, dls_kwargs={"before_batch": Pad_Chunk()})
-    blocks = {"SortedDL + Pad_Chunk": sorted_block, "SeqBlock()": SeqBlock(), "SeqBlock(cache=True)": SeqBlock(cache=True)}
+    blocks = {
+        "SortedDL + Pad_Chunk": sorted_block,
+        "SeqBlock()": SeqBlock(),
+        "SeqBlock(cache=True)": SeqBlock(cache=True),
+    }
     getters = {"get_x": lambda i: xs[i], "get_y": lambda i: LABELS[i], "splitter": IndexSplitter([])}
     loaders = {
         name: DataBlock((block, CategoryBlock), **getters).dataloaders(range(len(xs)), bs=BS, num_workers=0).train
@@ -84,7 +90,9 @@ def workers() -> list[dict[str, str]]:
         xs = [torch.randn(channels, n) for n in LENS]
         train = SeqDataLoaders.from_arrays(xs, LABELS, valid_pct=0, bs=BS).train
         times = per_item({"none": train, "two": train.new(num_workers=2)}, rounds=3)
-        rows.append({"Channels": str(channels), "No workers": f"{times['none']:.1f}", "2 workers": f"{times['two']:.1f}"})
+        rows.append(
+            {"Channels": str(channels), "No workers": f"{times['none']:.1f}", "2 workers": f"{times['two']:.1f}"}
+        )
     return rows
 
 

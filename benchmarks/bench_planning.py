@@ -77,7 +77,9 @@ def cost() -> list[dict[str, str]]:
     seconds = alternate({"fastai SortedDL": peer.get_idxs, **ours})
     rows = []
     for name, value in seconds.items():
-        rows.append({"Method": name, "1M items": f"{value:.2f} s", "Ratio": f"{value / seconds['fastai SortedDL']:.2f}"})
+        rows.append(
+            {"Method": name, "1M items": f"{value:.2f} s", "Ratio": f"{value / seconds['fastai SortedDL']:.2f}"}
+        )
         if name in settings:
             tracemalloc.start()
             plan_batches(huge, shuffle=True, **settings[name])

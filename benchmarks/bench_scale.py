@@ -35,7 +35,9 @@ def growth() -> list[dict[str, str]]:
         loaders[n] = SeqDataLoaders.from_arrays([NOISE[0, :k] for k in lens], lens % 5, valid_pct=0, bs=64).train
     seconds = alternate({str(n): partial(one_epoch, dl) for n, dl in loaders.items()})
     times = {n: seconds[str(n)] / n * 1e6 for n in loaders}
-    return [{"Items": f"{n:,}", "µs an item": f"{t:.2f}", "Ratio": f"{t / times[100_000]:.2f}"} for n, t in times.items()]
+    return [
+        {"Items": f"{n:,}", "µs an item": f"{t:.2f}", "Ratio": f"{t / times[100_000]:.2f}"} for n, t in times.items()
+    ]
 
 
 def run() -> list[Table]:

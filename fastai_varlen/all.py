@@ -38,6 +38,7 @@ from .plan import BucketSampler, Plan, plan_batches
 from .planned import PlannedDL
 from .pooling import MaskedAttentionPool, MaskedConcatPool, MaskedLastPool, MaskedMaxPool, MaskedMeanPool
 from .ragged import Ragged
+from .report import batch_report
 from .seqlist import SeqList
 from .sequence_dl import SequenceDL
 from .shaping import Shaper

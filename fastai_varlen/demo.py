@@ -19,7 +19,6 @@ from typing import Any
 import fastai.callback.schedule  # noqa: F401  Gives `Learner` its `fit_one_cycle`
 import numpy as np
 import pandas as pd
-import soundfile
 from fastai.callback.progress import ProgressCallback  # noqa: F401  Turns on the progress bars
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
@@ -36,6 +35,7 @@ from fastai_varlen.all import (
     read_audio,
     seq_learner,
 )
+from .audio.files import read_header
 from .batch_plots import plot_batches
 
 # %% auto #0

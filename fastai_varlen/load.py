@@ -176,21 +176,25 @@ class BucketDL(SequenceDL):
         return plan.sizes * item_costs(plan.maxima(self.field_widths()[0]).prod(1), self.cost)
 
     def plan(self, epoch: int) -> Plan:
-        plan = self.batching.plan(self.costs(), self.seed, epoch)
+        return self.plan_with(self.batching, epoch)
+
+    def plan_with(self, batching: Batching, epoch: int) -> Plan:
+        "The plan under other settings, for comparing them."
+        plan = batching.plan(self.costs(), self.seed, epoch)
         if self.lens.ndim == 1:
             return plan
-        plan = self._within_area(plan)
+        plan = self._within_area(plan, batching.budget)
         return plan[np.roll(np.arange(len(plan)), -self.batch_costs(plan).argmax())]
 
     def cut(self, order: Ints) -> Plan:
         plan = self.batching.cut(order, self.costs())
-        return plan if self.lens.ndim == 1 else self._within_area(plan)
+        return plan if self.lens.ndim == 1 else self._within_area(plan, self.budget)
 
-    def _within_area(self, plan: Plan) -> Plan:
+    def _within_area(self, plan: Plan, budget: float | None) -> Plan:
         "A tall item beside a wide one pads to more than either's area, so split the batches that exceed the budget."
-        if self.budget is None:
+        if budget is None:
             return plan
-        sides, budget, batches = self.field_widths()[0], self.budget, []
+        sides, batches = self.field_widths()[0], []
         for batch in plan:
             bounds = bounds_by_area(sides[batch], lambda sizes, areas: sizes * item_costs(areas, self.cost) <= budget)
             batches += np.split(batch, bounds[1:-1])

@@ -1,0 +1,59 @@
+# Each target makes the virtual environment that it needs. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+QUARTO := scripts/with_quarto.sh
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help demo test lint export check docs tutorials bench package
+
+help: ## List the targets
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+.venv/.ready: settings.ini pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@
+
+# Peers get an environment of their own, which sees the main one so that torch is installed once
+.venv-peers/.ready: .venv/.ready benchmarks/requirements.txt benchmarks/requirements-no-deps.txt
+	test -x $(PEERS)/python || $(BIN)/python -m venv .venv-peers
+	$(BIN)/python -c "import sysconfig; print(f'import site; site.addsitedir({sysconfig.get_path(\"purelib\")!r})')" \
+		> "$$($(PEERS)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/main_environment.pth"
+	$(PEERS)/python -m pip install --quiet -r benchmarks/requirements.txt
+	$(PEERS)/python -m pip install --quiet --no-deps -r benchmarks/requirements-no-deps.txt
+	touch $@
+
+demo: .venv/.ready ## Train one model three ways; FOLDER=path uses your recordings
+	$(BIN)/varlen-demo $(if $(FOLDER),"$(FOLDER)")
+
+test: .venv/.ready ## Run the tests and the notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+lint: .venv/.ready ## Run ruff on all code, and mypy on the package
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+export: .venv/.ready ## Write the modules and the README from the notebooks
+	$(BIN)/ruff format --quiet
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+	$(BIN)/python -m scripts.readme
+
+check: .venv/.ready ## Fail if the modules or the README differ from their notebooks, or a stored output is unfit
+	$(BIN)/python -m scripts.check_notebooks
+
+docs: .venv/.ready ## Build the site in _docs, and check its links
+	$(QUARTO) $(BIN)/nbdev-docs
+	$(BIN)/python -m scripts.check_site _docs
+
+tutorials: .venv-peers/.ready ## Run every guide, also those that need outside data; SAVE=1 stores their outputs
+	$(PEERS)/python $(BIN)/nbdev-test --path nbs/tutorials --flags tutorial --n-workers 0 $(if $(SAVE),--save)
+
+bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results.json
+	$(PEERS)/python -m benchmarks $(NAMES)
+
+package: .venv/.ready ## Install the wheel, the sdist and the git checkout elsewhere, and run the demo from each
+	$(BIN)/python -m scripts.check_package
