@@ -33,6 +33,12 @@ def _scramble(x: NDArray) -> NDArray:
     return x ^ (x >> np.uint64(31))
 
 
+def uniforms_from(hashes: NDArray[np.uint64], n_draws: int) -> NDArray[np.float64]:
+    "A row of numbers in [0, 1) for each hash. More draws give a longer row with the same start."
+    bits = _scramble(hashes[:, None] + np.arange(n_draws, dtype=np.uint64))
+    return (bits >> np.uint64(11)).view(np.int64) / 2**53
+
+
 def draw_keys(order: Ints) -> Ints:
     "A key for each index of an epoch. An index that comes twice gets two keys, and so is augmented in two ways."
     if not len(order) or np.bincount(order).max() == 1:
@@ -98,5 +104,4 @@ def item_uniforms(
     scope = DrawScope.current.get()
     if scope is None:
         return torch.rand(n_items, n_draws, dtype=torch.float64, device="cpu").numpy()
-    bits = _scramble(scope.hashes(name, n_items)[:, None] + np.arange(n_draws, dtype=np.uint64))
-    return (bits >> np.uint64(11)) / 2**53
+    return uniforms_from(scope.hashes(name, n_items), n_draws)

@@ -58,7 +58,7 @@ class PlannedDL(TfmdDL):
         self.progress = Progress(resolve_seed(seed), epoch)
         self._plans: dict[str, Any] = {}
         self.one_ordered_batch = one_ordered_batch or "process" in kwargs  # only `Interpretation` passes it
-        dataset = with_fastai_methods(dataset, split_idx=0 if shuffle else 1)
+        dataset = with_fastai_methods(self.as_dataset(dataset), split_idx=0 if shuffle else 1)
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers, do_setup=False, **kwargs)
         if do_setup and not self.n:
             raise ValueError("The dataset has no items. Check the source, `get_items` and the splitter.")
@@ -72,6 +72,10 @@ class PlannedDL(TfmdDL):
             self.after_batch.setup(self)
             self.__dict__.pop("_types", None)  # a set-up that looked at batches saw only the transforms before it
 
+    def as_dataset(self, source: Any) -> Any:
+        "Hook: the items to batch, from what the user passed. Clones pass the result in again: leave that as it is."
+        return source
+
     def prepare_dataset(self) -> None:
         "Hook: work out what planning needs to know of the dataset, which may be empty. Wrap slow steps in `once`."
 
@@ -80,12 +84,13 @@ class PlannedDL(TfmdDL):
 
     def plan(self, epoch: int) -> Sequence[Any]:
         "Hook: the indices in each batch of that epoch."
-        order = kept_items(self.n, self.n % self.bs if self.drop_last and self.n > self.bs else 0, self.seed, epoch)
+        size = self.items_per_batch
+        order = kept_items(self.n, self.n % size if self.drop_last and self.n > size else 0, self.seed, epoch)
         return self.cut(self.random(epoch).permutation(order) if self.shuffle else order)
 
     def cut(self, order: Ints) -> Sequence[Any]:
         "Hook: batches that keep `order`, which may leave out items and repeat them."
-        return Plan.chunked(order, self.bs)
+        return Plan.chunked(order, self.items_per_batch)
 
     def fetch(self, idxs: Ints) -> Any:
         "Hook: the batch of those items, with one row for each, before `after_batch`."
@@ -138,6 +143,11 @@ class PlannedDL(TfmdDL):
         scope = DrawScope.current.get()
         assert scope is not None, "`fetch` is the loader's to call. For one batch, call `batch_of(idxs)`."
         return scope
+
+    @property
+    def items_per_batch(self) -> int:
+        "The size of a batch in the default `plan` and `cut`. Override it if `bs` counts something other than items."
+        return self.bs
 
     @property
     def in_memory(self) -> bool:
@@ -294,7 +304,7 @@ class PlannedDL(TfmdDL):
             # `FilteredBase.dataloaders` passes `n` for each split, and `test_dl` does not
             settings |= dict.fromkeys(self.per_dataset) | {"epoch": 0, "_origin": "split" if "n" in kwargs else "test"}
             as_tuples = isinstance(vars(self).get("_types"), dict)
-            dataset = dataset if "n" in kwargs else drop_splits(dataset)
+            dataset = self.as_dataset(dataset if "n" in kwargs else drop_splits(dataset))
             dataset = with_fastai_methods(dataset, 0 if kwargs.get("shuffle") else 1, as_tuples)
         if cls is not None and not issubclass(cls, type(self)):
             settings = {name: settings[name] for name in ("seed", "epoch") if issubclass(cls, PlannedDL)}

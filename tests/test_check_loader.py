@@ -227,3 +227,21 @@ def test_what_cannot_be_checked_is_refused():
         check_loader(dls)
     with pytest.raises(ValueError, match="no items"):
         check_loader(dls.new_empty().train)
+
+
+class LettersDL(PlannedDL):
+    """Takes a text, and its `bs` counts bits."""
+
+    def as_dataset(self, source):
+        return list(source.encode()) if isinstance(source, str) else source
+
+    @property
+    def items_per_batch(self):
+        return self.bs // 8
+
+
+def test_a_subclass_chooses_its_items_and_what_bs_counts():
+    dl = LettersDL("abcdefg", bs=24, drop_last=True)
+    assert [len(batch) for batch in dl] == [3, 3]
+    assert [bytes(batch.tolist()) for batch in dl.new("wxyz", drop_last=False)] == [b"wxy", b"z"]
+    check_loader(dl, num_workers=0)
