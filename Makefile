@@ -54,6 +54,8 @@ tutorials: .venv-peers/.ready ## Run every guide, also those that need outside d
 
 bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results.json
 	$(PEERS)/python -m benchmarks $(NAMES)
+	$(BIN)/nbdev-test --path nbs/benchmarks.ipynb --save
+	$(BIN)/nbdev-clean
 
 package: .venv/.ready ## Install the wheel, the sdist and the git checkout elsewhere, and run the demo from each
 	$(BIN)/python -m scripts.check_package

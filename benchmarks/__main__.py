@@ -16,8 +16,9 @@ from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.page import RESULTS
+
 FOLDER = Path(__file__).parent
-RESULTS = FOLDER / "results.json"
 NAMES = sorted(path.stem.removeprefix("bench_") for path in FOLDER.glob("bench_*.py"))
 
 

@@ -1,0 +1,38 @@
+"""Turns results.json into the Markdown that the benchmark page shows."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+
+RESULTS = Path(__file__).with_name("results.json")
+# The sections of the page, in order. A benchmark that is not listed follows under its own name.
+SECTIONS = {
+    "planning": "Planning",
+    "training": "Training on recordings",
+    "loading": "Loading",
+    "scale": "Scale",
+    "shapes": "Few shapes",
+    "models": "Models",
+    "collate": "Dicts",
+    "windows": "Long recordings",
+    "collab": "Recommenders",
+}
+
+
+def table_markdown(table: dict) -> str:
+    columns = list(dict.fromkeys(name for row in table["rows"] for name in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(name, "") for name in columns] for row in table["rows"])]
+    grid = "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return f"### {table['title']}\n\n{grid}\n\n{table['method']}"
+
+
+def results_markdown() -> str:
+    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    machines = list(dict.fromkeys(result["machine"] for result in results.values()))
+    parts = [f"Measured on {machines[0]}."]
+    for name in (name for name in SECTIONS | results if name in results):
+        elsewhere = "" if results[name]["machine"] == machines[0] else f", on {results[name]['machine']}"
+        parts.append(f"## {SECTIONS.get(name, name)}\n\n`make bench NAMES={name}`{elsewhere}")
+        parts += map(table_markdown, results[name]["tables"])
+    return "\n\n".join(parts)

@@ -1,0 +1,1 @@
+"""Checks and generators for the repository. The Makefile runs them."""
