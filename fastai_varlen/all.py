@@ -17,6 +17,8 @@ from .blocks import SeqBlock
 from .callback import VarLenCallback
 from .core import IGNORE_INDEX, Padded, TensorLens, TensorSeq, TensorSteps, TensorTranscript, lens_to_mask
 from .data import SeqDataLoaders
+from .dictbatch import DictBatch, DictItem, DictList
+from .dicts import DictBlock, PadDict
 from .draws import item_uniforms
 from fastai_varlen.layers import (
     MaskedAttention,
@@ -28,6 +30,7 @@ from fastai_varlen.layers import (
     StepNorm,
 )
 from .learner import seq_learner
+from .forms import Flat, as_flat, as_jagged, as_packed
 from .lengths import batch_repeat, padding_waste
 from .load import BucketDL
 from .masking import fill_padding
@@ -42,6 +45,7 @@ from .report import batch_report
 from .seqlist import SeqList
 from .sequence_dl import SequenceDL
 from .shaping import Shaper
+from .structured import collate
 from .testing import check_loader
 from .transforms import Interpolate, PadBatch, RepeatPad
 
