@@ -20,6 +20,7 @@ from .data import SeqDataLoaders
 from .dictbatch import DictBatch, DictItem, DictList
 from .dicts import DictBlock, PadDict
 from .draws import item_uniforms
+from .forms import Flat, as_flat, as_jagged, as_packed
 from fastai_varlen.layers import (
     MaskedAttention,
     MaskedBatchNorm,
@@ -30,7 +31,6 @@ from fastai_varlen.layers import (
     StepNorm,
 )
 from .learner import seq_learner
-from .forms import Flat, as_flat, as_jagged, as_packed
 from .lengths import batch_repeat, padding_waste
 from .load import BucketDL
 from .masking import fill_padding

@@ -13,6 +13,7 @@ from fasttransform import Transform
 from torch import Tensor
 
 from .core import Padded, TensorSeq, TensorSteps
+from .dictbatch import DictBatch
 from .fields import fields_of, like_sample
 
 # %% auto #0
@@ -50,6 +51,11 @@ class PaddedTransform(Transform):
     def _apply(self, step: Callable[[Padded, int], Padded], batch: Any) -> Any:
         fields = list(fields_of(batch))
         for at in self.places(fields):
+            if isinstance(fields[at], DictBatch):
+                raise TypeError(
+                    f"{type(self).__name__} is for sequences, and this batch holds dicts. Transform their entries with "
+                    "a `Transform` whose `encodes` takes a `DictBatch`."
+                )
             if isinstance(field := fields[at], Padded):
                 fields[at] = step(field, at)
             elif isinstance(field, Tensor) and not isinstance(field, TensorSteps):

@@ -16,11 +16,23 @@ from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import apply, find_bs
 
 from .core import Padded, TensorSteps, plain
-from .feed import asked_for, inner_model, length_arguments, stack_for_mixing, unstack_mixed
+from .dictbatch import DictBatch, move_dicts
+from fastai_varlen.feed import (
+    DICT_FORMS,
+    FORMS,
+    PADDING_FREE,
+    asked_for,
+    inner_model,
+    model_arguments,
+    padded_output,
+    stack_for_mixing,
+    unstack_mixed,
+)
 from .fields import Collator
-from .gather import BatchLayout, unpad_fields, unpad_outputs
+from .gather import BatchLayout, Extent, unpad_fields, unpad_outputs
 from .planned import PlannedDL
 from .sequence_dl import LENT, SequenceDL
+from .transforms import check_choice
 
 # %% auto #0
 __all__ = ['VarLenCallback']
@@ -36,7 +48,7 @@ def _has_step_targets(dl: Any) -> bool:
     fields = next(iter(types.values())) if isinstance(types, dict) else []
     kinds = [next(iter(kind)) if isinstance(kind, dict) else kind for kind in fields]
     if isinstance(dl, SequenceDL) and kinds:
-        return any(at >= (dl.shaper.n_inp or 1) for at in dl.shaper.pick(kinds))
+        return any(at >= (dl.shaper.n_inp or 1) and kinds[at] is not DictBatch for at in dl.shaper.pick(kinds))
     return any(issubclass(kind, TensorSteps) for kind in kinds)
 
 # %% ../nbs/callback.ipynb #8601ecd7
@@ -45,6 +57,8 @@ class VarLenCallback(Callback):
 
     order = -5  # Before any callback that reads the batch
     _hook: Any = None
+    _lead: Any = None  # The batch's first ragged input
+    _gave_steps = False  # Was the latest output in a padding-free form?
     _first_epoch = 0  # The loader's epoch at epoch 0 of the latest fit
     _started = False
 
@@ -52,10 +66,9 @@ class VarLenCallback(Callback):
         self,
         *,
         per_step: bool | None = None,  # Has the output a time axis? `None` goes by the model, targets and shapes
-        form: str | None = None,  # `"data"` or `"padded"`; `None` gives a `Padded` only if you chose `with_lens=True`
+        form: str | None = None,  # [What the model gets](feed.ipynb); `None` is a `Padded` if you chose `with_lens`
     ):
-        if form not in (None, "data", "padded"):
-            raise ValueError(f'`form` must be "data", "padded" or None, not {form!r}.')
+        check_choice("form", form, FORMS)
         self._per_step, self._form = per_step, form
         self._inputs: dict[int, Padded] = {}
         self._layouts: list[BatchLayout] = []
@@ -95,16 +108,26 @@ class VarLenCallback(Callback):
             self.learn.pct_train += skipped / (self.n_iter * self.n_epoch)
         if not self.training and self._find(GatherPredsCallback):
             self._layouts.append(BatchLayout.of(self.xb, self.yb, inner_model(self.model)))
+        if self._has_dicts() or any(isinstance(y, DictBatch) for y in self.yb):
+            device = next(self.model.parameters()).device
+            self.learn.xb, self.learn.yb = move_dicts(self.xb, device), move_dicts(self.yb, device)
+        self._lead = next((x for x in self.xb if isinstance(x, Padded | DictBatch)), None)
         self._inputs = {at: x for at, x in enumerate(self.xb) if isinstance(x, Padded)}
         self._asked, self._mixed = asked_for(self.model), False
-        if self._asked and not self._inputs:
+        if self._asked and self._lead is None:
             self._check_without_lens()
         self.learn.xb, self.learn.yb = tuple(map(_data, self.xb)), tuple(map(_data, self.yb))
         if self.training and (mixer := self._find(MixHandler)):
             self._prepare_mixing(mixer)
         self._unhook()
-        if self._inputs and (self._asked or self._gives_padded()):
+        if self._needs_lens() or self._has_dicts() or self._form in (*PADDING_FREE, *DICT_FORMS):
             self._hook = self.model.register_forward_pre_hook(self._feed, with_kwargs=True)
+
+    def _has_dicts(self) -> bool:
+        return any(isinstance(x, DictBatch) for x in self.xb)
+
+    def _needs_lens(self) -> bool:
+        return bool(self._inputs and (self._asked or self._gives_padded() or self._form in PADDING_FREE))
 
     def _check_without_lens(self) -> None:
         "A loader of sequences without lengths would make padding count as data."
@@ -122,9 +145,12 @@ class VarLenCallback(Callback):
         return self._form == "padded"
 
     def _prepare_mixing(self, mixer: Any) -> None:
-        if any(isinstance(y, TensorSteps) for y in self.yb) or not all(x.is_floating_point() for x in self.xb):
-            raise ValueError(f"{mixer} blends items, which token ids and per-step targets do not allow. Remove it.")
-        if self._inputs and (self._asked or self._gives_padded()):
+        blendable = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in self.xb)
+        if not blendable or any(isinstance(y, TensorSteps | DictBatch) for y in self.yb):
+            raise ValueError(
+                f"{mixer} blends items, which dicts, token ids and per-step targets do not allow. Remove it."
+            )
+        if self._needs_lens():
             if not isinstance(mixer, MixUp) or len(self.xb) > 1:
                 raise ValueError(f"{mixer} would lose the lengths here. Only `MixUp`, on a single input, keeps them.")
             self.learn.xb, self._mixed = (stack_for_mixing(self._inputs[0]),), True
@@ -137,9 +163,35 @@ class VarLenCallback(Callback):
         fields = list(args)
         for at, before in self._inputs.items():
             now = unstack_mixed(args[at], before) if self._mixed else before.with_data(args[at])
-            now = self._inputs[at] = type(now)(map(plain, now))
-            fields[at] = now if self._gives_padded() else now.data
-        return tuple(fields), kwargs | length_arguments(self._asked, list(self._inputs.values()))
+            fields[at] = self._inputs[at] = type(now)(map(plain, now))
+        self._lead = next((x for x in fields if isinstance(x, Padded | DictBatch)), None)
+        args, more = model_arguments(model, fields, "padded" if self._gives_padded() else self._form, self._describe)
+        return args, kwargs | more
+
+    def _describe(self, row: int) -> str:
+        if isinstance(self.dl, PlannedDL):
+            idxs = self.dl.pass_plan()[0][self.dl.progress.start + self.iter]
+            if len(idxs) == find_bs(self.xb):
+                return self.dl.describe(idxs[row])
+        return f"item {row} of the batch"
+
+    def _output_per_step(self) -> bool | None:
+        per_step = getattr(inner_model(self.model), "per_step", None) if self._per_step is None else self._per_step
+        source = self.dls.train if isinstance(self.dl, list) else self.dl
+        return True if per_step is None and _has_step_targets(source) else per_step
+
+    def after_pred(self) -> None:
+        self._gave_steps = False
+        if self._form not in PADDING_FREE and not isinstance(self._lead, DictBatch):
+            return
+        if getattr(self.pred, "is_nested", False) and any(isinstance(y, DictBatch) for y in self.yb):
+            return  # the loss compares it with a jagged entry
+        is_flat = self._form == "flat" and self._output_per_step()
+        if self._lead is not None:
+            self.learn.pred, extent = padded_output(self.pred, Extent.of(self._lead), is_flat)
+            self._gave_steps = extent is not None
+            if extent is not None and not self.training and self._layouts:
+                self._layouts[-1].output = extent
 
     def _unhook(self) -> None:
         if self._hook is not None:
@@ -157,7 +209,7 @@ class VarLenCallback(Callback):
 
     def after_batch(self) -> None:
         self._unhook()
-        self._inputs = {}
+        self._inputs, self._lead = {}, None
 
     def after_validate(self) -> None:
         gather, layouts, self._layouts = self._find(GatherPredsCallback), self._layouts, []
@@ -175,10 +227,7 @@ class VarLenCallback(Callback):
         if gather.with_targs:
             gather.targets = unpad_fields(gather.targets, [layout.targets for layout in layouts])
         if gather.with_preds:
-            per_step = getattr(inner_model(self.model), "per_step", None) if self._per_step is None else self._per_step
-            if per_step is None and _has_step_targets(self.dl):
-                per_step = True
-            gather.preds = unpad_outputs(gather.preds, layouts, per_step)
+            gather.preds = unpad_outputs(gather.preds, layouts, self._gave_steps or self._output_per_step())
 
     def after_fit(self) -> None:
         if self._started and self._find(LRFinder):  # its passes are no epochs of the run

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from fastai.torch_core import batch_to_samples
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -42,7 +43,7 @@ class DictList(L):
         return DictList(found.items) if isinstance(found, L) else found
 
     def unpad(self) -> list[DictItem]:
-        return list(self.items)
+        return [one if isinstance(one, DictItem) else DictItem(one) for one in self]  # `to_cpu` makes plain dicts
 
 # %% ../nbs/dictbatch.ipynb #e8dd3dd2
 def _column(values: Sequence[Any], path: KeyPath) -> Any:
@@ -204,3 +205,12 @@ def move_dicts(batch: Any, device: Any) -> Any:
     if type(batch) in (tuple, list) and any(isinstance(one, DictBatch) for one in batch):
         return type(batch)(move_dicts(one, device) for one in batch)
     return batch
+
+# %% ../nbs/dictbatch.ipynb #17a88112
+def split_batch(batch: Any, max_n: int) -> L:
+    "fastai's `batch_to_samples`, for a batch with dicts."
+    if isinstance(batch, DictBatch | DictList):
+        return L(batch.unpad()[:max_n])
+    if type(batch) in (tuple, list):
+        return L(list(zip(*(split_batch(one, max_n) for one in batch))))
+    return L(batch_to_samples(batch, max_n))

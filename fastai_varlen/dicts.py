@@ -92,7 +92,7 @@ def _leaf_columns(items: Sequence[Any], prefix: KeyPath = ()) -> dict[KeyPath, l
 class PadDict(Shaper):
     "The `before_batch` transform of a `DictBlock`. Pass one to a `BucketDL` whose plain dataset gives dicts."
 
-    allows_empty, gives_rows = True, False
+    allows_empty = True
 
     def __init__(
         self,
@@ -113,9 +113,8 @@ class PadDict(Shaper):
         if length_key is not None and as_path(length_key) not in self.named.ragged:
             raise ValueError(f"`length_key={length_key!r}` must be one of `pad_keys` or `nested_keys`.")
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        # Only a stock loader gets here: ours set up the `ShapeFields` around this transform
-        raise TypeError(f"{type(items).__name__} cannot batch dicts. Use `dl_type=BucketDL`, or `collate` in torch.")
+    def check_stock_loader(self, dl: Any) -> None:
+        raise TypeError(f"{type(dl).__name__} cannot batch dicts. Use `dl_type=BucketDL`, or `collate` in torch.")
 
     def places(self, kinds: Sequence[type]) -> list[int]:
         if self.fields is not None:

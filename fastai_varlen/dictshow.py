@@ -15,7 +15,7 @@ from fastai.interpret import plot_top_losses
 from fastai.torch_core import display_df
 from torch import Tensor
 
-from .core import TensorSeq, TensorSteps, plain
+from .core import TensorSeq, plain
 from .dictbatch import DictBatch, DictItem, DictList
 from .entries import leaves
 
@@ -69,8 +69,7 @@ class ShownDict(DictItem):
 
 # %% ../nbs/dictshow.ipynb #25da5e77
 def _is_drawn(samples: Any) -> bool:
-    is_input = (isinstance(one, TensorSeq) and not isinstance(one, TensorSteps) for one in samples[0])
-    return any(is_input) or any(isinstance(one, ShownDict) and one.draws_itself for one in samples[0])
+    return any(isinstance(one, ShownDict) and one.draws_itself for one in samples[0])
 
 
 def _row(named_fields: Sequence[tuple[str, Any]]) -> dict[str, str]:

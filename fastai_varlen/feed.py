@@ -6,17 +6,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from fastai.torch_core import find_bs
 from torch import Tensor, nn
 
 from .core import Padded, plain
+from .dictbatch import DictBatch
+from .draws import describe_item
+from .entries import is_dict
+from .extras import require
+from .forms import Flat, as_flat, as_jagged, as_packed, flat_steps, spread
+from .gather import Extent
 
 # %% auto #0
-__all__ = ['inner_model', 'asked_for', 'length_arguments']
+__all__ = ['inner_model', 'asked_for', 'length_arguments', 'model_arguments', 'padded_output']
 
 # %% ../nbs/feed.ipynb #985a05dd
 def inner_model(model: Any) -> Any:
@@ -26,24 +33,33 @@ def inner_model(model: Any) -> Any:
     return model
 
 # %% ../nbs/feed.ipynb #340de325
+PADDING_FREE, DICT_FORMS = ("jagged", "packed", "flat"), ("dict", "tensordict", "kwargs")
+FORMS = (None, "data", "padded", *PADDING_FREE, *DICT_FORMS)
+
+
 @cache
-def _asked_by(forward: Callable[..., Any]) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters) & {"lens", "mask", "side"}
+def _names_of(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(name for name in inspect.signature(forward).parameters if name != "self")
+
+
+def _argument_names(model: Any) -> tuple[str, ...]:
+    model = inner_model(model)
+    forward = getattr(model, "forward", model)
+    return _names_of(getattr(forward, "__func__", forward))
 
 # %% ../nbs/feed.ipynb #8a1c1909
 def asked_for(model: Any) -> frozenset[str]:
     "Which of `lens`, `mask` and `side` the model's `forward` takes."
-    model = inner_model(model)
-    forward = getattr(model, "forward", model)
-    return _asked_by(getattr(forward, "__func__", forward))
+    return frozenset(_argument_names(model)) & {"lens", "mask", "side"}
 
 # %% ../nbs/feed.ipynb #f7bbc512
 def length_arguments(
     asked: frozenset[str],  # From `asked_for`
-    inputs: Sequence[Padded],  # The batch's sequence inputs
+    inputs: Sequence[Padded | DictBatch],  # The batch's ragged inputs
+    padded: bool = True,  # Does the model see their padding?
 ) -> dict[str, Any]:
     "The keyword arguments for `forward`."
-    if asked == {"lens"} and any(one.side == "left" for one in inputs):
+    if padded and asked == {"lens"} and any(one.side == "left" for one in inputs):
         raise ValueError(
             "The batch is padded on the left, and `lens` alone cannot tell the model so. Pad on the right, or let "
             "`forward` take `mask` or `side`."
@@ -51,6 +67,93 @@ def length_arguments(
     values = {name: [getattr(one, name) for one in inputs] for name in asked}
     values = {name: [plain(v) if isinstance(v, Tensor) else v for v in found] for name, found in values.items()}
     return {name: found[0] if len(found) == 1 else tuple(found) for name, found in values.items()}
+
+# %% ../nbs/feed.ipynb #1f3f87c3
+def _holds_tensors(entry: Any) -> bool:
+    return isinstance(entry, Tensor) or (isinstance(entry, Mapping) and any(map(_holds_tensors, entry.values())))
+
+
+def _as_collection(batch: Any, entries: dict[Any, Any], kind: type = dict) -> Any:
+    "`entries` as a TensorDict, or as the tensorclass `kind`."
+    tensordict = require("tensordict", "tensordict")
+    found = tensordict.TensorDict(entries, batch_size=batch.shape[:1] if hasattr(batch, "shape") else [find_bs(batch)])
+    return kind.from_tensordict(found) if tensordict.is_tensorclass(kind) else found  # type: ignore[attr-defined]
+
+
+def _dict_inputs(fields: list[Any], form: str | None, names: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
+    "The positional and the keyword arguments, with each dict in that form."
+    args, kwargs = [], {}
+    for field in fields:
+        if not isinstance(field, DictBatch) and not (form in DICT_FORMS and is_dict(field)):
+            args.append(field)
+            continue
+        entries = field.to_dict() if hasattr(field, "to_dict") else dict(field)
+        if form == "kwargs":
+            given = {key: entry for key, entry in entries.items() if key in names or _holds_tensors(entry)}
+            if twice := given.keys() & kwargs.keys():
+                raise ValueError(f'Two inputs have the entry {min(twice)!r}. Rename one, or use `form="dict"`.')
+            kwargs |= given
+        elif form not in DICT_FORMS and len(fields) == 1 and len(names) > 1 and _names_entries(names, field):
+            raise ValueError(
+                f"`forward` takes `{names[0]}` and `{names[1]}`, which are entries of the batch. Pass "
+                '`form="kwargs"` to give it those, or `form="dict"` to give it the whole dict.'
+            )
+        elif form == "tensordict" or (form != "dict" and field.origin is not dict):
+            args.append(_as_collection(field, entries, dict if form == "tensordict" else field.origin))
+        else:
+            args.append(entries)
+    return args, kwargs
+
+
+def _names_entries(names: Sequence[str], batch: DictBatch) -> bool:
+    return set(names[:2]) <= {path[0] for path in batch.entries}
+
+# %% ../nbs/feed.ipynb #932b0ff1
+def model_arguments(
+    model: Any,
+    fields: Sequence[Any],  # The inputs of the batch: each sequence a `Padded`, and each dict a `DictBatch`
+    form: str | None = None,  # From the table above; `None` is `"data"`
+    describe: Callable[[int], str] = describe_item,  # How an error names a row
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    "The positional and the keyword arguments to call `model` with."
+    names, ragged = _argument_names(model), [one for one in fields if isinstance(one, Padded | DictBatch)]
+    if form in PADDING_FREE and not any(isinstance(one, Padded) for one in fields):
+        raise ValueError(
+            f'`form="{form}"` needs a sequence input with its lengths: use a `SeqBlock`, or `with_lens=True` on a '
+            "stock loader. In a `DictBlock`, `nested_keys` makes entries jagged."
+        )
+    if form in DICT_FORMS and not any(isinstance(one, DictBatch) or is_dict(one) for one in fields):
+        raise ValueError(f'`form="{form}"` needs an input that is a dict. Use a `DictBlock`, or leave out `form`.')
+    converters: dict[Any, Callable[[Padded], Any]] = {"jagged": as_jagged, "flat": as_flat, "padded": lambda x: x}
+    convert = (converters | {"packed": lambda x: as_packed(x, describe)}).get(form, lambda x: x.data)
+    args, kwargs = _dict_inputs([convert(one) if isinstance(one, Padded) else one for one in fields], form, names)
+    if form == "flat" and "offsets" in names:
+        offsets = [one.offsets for one in args if isinstance(one, Flat)]
+        kwargs["offsets"] = offsets[0] if len(offsets) == 1 else tuple(offsets)
+        args = [one.values if isinstance(one, Flat) else one for one in args]
+    asked = asked_for(model) - kwargs.keys() if ragged else frozenset()  # an entry of that name comes first
+    return tuple(args), kwargs | length_arguments(asked, ragged, padded=form not in PADDING_FREE)
+
+# %% ../nbs/feed.ipynb #df2d3aed
+def padded_output(
+    output: Any,  # What the model returned
+    lead: Extent,  # Of the first ragged input
+    is_flat: bool | None = False,  # Has a plain tensor a row for each step? `None` goes by the number of its rows
+) -> tuple[Any, Extent | None]:
+    "`output` with whatever is in a padding-free form padded as `(bs, width, ...)`, and where its real steps then are."
+    if type(output) in (tuple, list):
+        parts = [padded_output(part, lead, None if is_flat and at else is_flat) for at, part in enumerate(output)]
+        return type(output)(part for part, _ in parts), parts[0][1] if parts else None
+    steps = flat_steps(output)
+    if steps is None and is_flat is not False and isinstance(output, Tensor):
+        total = int(lead.lens.sum())
+        steps = (output, lead.lens) if output.shape[:1] == (total,) and (is_flat or total != len(lead.lens)) else None
+    if steps is None:
+        return output, None
+    values, lens = steps[0], steps[1].cpu()
+    like_input = torch.equal(lens, lead.lens)
+    extent = Extent(lens, 0, lead.side, lead.widths) if like_input else Extent(lens, 0, "right", (int(lens.max()),))
+    return spread(values, lens, extent.widths[0], extent.side), extent
 
 # %% ../nbs/feed.ipynb #bf47bd64
 def stack_for_mixing(x: Padded) -> Tensor:

@@ -14,7 +14,9 @@ from fasttransform import ItemTransform, retain_types
 from torch import Tensor
 
 from .core import Padded, TensorSeq, TensorSteps, TensorTranscript, plain, real_part
+from .dictbatch import DictBatch, DictItem
 from .draws import describe_item, item_uniforms
+from .entries import is_dict
 
 # %% auto #0
 __all__ = ['Collator']
@@ -98,7 +100,11 @@ class Collator(ItemTransform):
         "The `Shaper` for each sequence field, by position, given the type of every field."
         raise NotImplementedError
 
+    def check_stock_loader(self, dl: Any) -> None:
+        "Raise if this transform cannot work on one of fastai's own loaders."
+
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        self.check_stock_loader(items)  # ours set up only the `ShapeFields` around it
         self.n_inp = getattr(getattr(items, "dataset", None), "n_inp", self.n_inp)
 
     def __call__(self, samples: Sequence[Any], split_idx: int | None = None, lens_for: int = 0) -> list[Any]:
@@ -107,6 +113,8 @@ class Collator(ItemTransform):
         columns = columns_of(samples)
         shaped = self._shape(columns, [type(column[0]) for column in columns], split_idx == 0, lens_for)
         for place, column in enumerate(columns):
+            if isinstance(shaped.get(place), DictBatch):
+                continue  # jagged entries and lengths cannot be rows, so `stack` batches these
             if place in shaped:
                 columns[place] = _rows(shaped[place], column[0])
             elif not self.followed:
@@ -123,6 +131,16 @@ class Collator(ItemTransform):
             raise ValueError("There are no samples to collate. A batch needs at least one.")
         columns = columns_of(samples)
         return like_sample(samples[0], self.collate_columns(columns, [type(column[0]) for column in columns], train))
+
+    def stack(self, samples: Sequence[Any]) -> Any:
+        "The batch of samples that this transform has returned, if some of their fields are dicts."
+        columns = columns_of(samples)
+        shapers = self.pick([type(column[0]) for column in columns])
+        fields = [
+            shapers[at].shape(column) if at in shapers and is_dict(column[0]) else stack_column(column, at)
+            for at, column in enumerate(columns)
+        ]
+        return like_sample(samples[0], fields)
 
     def collate_columns(
         self,
@@ -153,17 +171,25 @@ class Collator(ItemTransform):
         "One sample of a batch, cut back to its length if the batch carries lengths."
         fields = list(fields_of(sample))
         shapers = self.pick([type(field.data if isinstance(field, Padded) else field) for field in fields])
-        lead = next((field for field in fields if isinstance(field, Padded)), None)
+        leads = (_real_steps(field, shapers.get(at)) for at, field in enumerate(fields))
+        lead = next(filter(None, leads), None)
         for at, field in enumerate(fields):
             if isinstance(field, Padded):
                 fields[at] = real_part(field.data, field.lens.tolist(), field.dim, field.side)
             elif lead is not None and isinstance(field, TensorSteps) and not isinstance(field, TensorTranscript):
-                fields[at] = real_part(field, lead.lens.tolist(), 0, lead.side)
+                fields[at] = real_part(field, lead[0], 0, lead[1])
             if at in shapers and isinstance(fields[at], TensorSeq) and shapers[at].dim != fields[at].time_dim:
                 fields[at].time_dim = shapers[at].dim
         return like_sample(sample, fields)
 
 # %% ../nbs/fields.ipynb #e44df5db
+def _real_steps(field: Any, shaper: Any) -> tuple[Any, str] | None:
+    "The length of one decoded input and the side of its padding, if it tells them."
+    if isinstance(field, Padded):
+        return field.lens.tolist(), field.side
+    return (shaper.outline(field), shaper.side) if shaper is not None and isinstance(field, DictItem) else None
+
+
 def _check_target(shaper: Any, inputs: Any, target_lens: Any, kind: type) -> None:
     "Raise if a per-step target has another length than its input, or a transcript would outlast a cropped input."
     lens = shaper.lengths(inputs)

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from fastai.torch_core import to_concat
 from torch import Tensor
 
 from .core import IGNORE_INDEX, Padded, TensorSteps, TensorTranscript, plain
+from .dictbatch import DictBatch, DictBatches
 from .seqlist import gathered
 
 # %% auto #0
@@ -29,7 +31,9 @@ class Extent:
     widths: tuple[int, ...]
 
     @classmethod
-    def of(cls, field: Padded) -> Extent:
+    def of(cls, field: Padded | DictBatch) -> Extent:
+        if isinstance(field, DictBatch):
+            return cls(torch.tensor(field.item_lens), 0, field.side, (field.width,))
         return cls(plain(field.lens).cpu(), field.dim, field.side, tuple(field.data.shape[d] for d in field.batch_dims))
 
     def on(self, data: Any, dims: Sequence[Any]) -> Padded | None:
@@ -53,7 +57,7 @@ class BatchLayout:
 
     @classmethod
     def of(cls, xb: Sequence[Any], yb: Sequence[Any], model: Any) -> BatchLayout:
-        inputs = [Extent.of(x) if isinstance(x, Padded) else None for x in xb]
+        inputs = [Extent.of(x) if isinstance(x, Padded | DictBatch) else None for x in xb]
         output = lead = next(filter(None, inputs), None)
         if lead is not None and hasattr(model, "out_lens"):
             widths = model.out_lens(lead.lens.new_tensor(lead.widths))
@@ -94,6 +98,9 @@ def unpad_fields(batches: Sequence[Sequence[Any]], extents: Sequence[Sequence[Ex
     "Gathered inputs or targets as a single batch, whose padded fields have lost their padding."
     fields = []
     for column, column_extents in zip(zip(*batches), zip(*extents)):
+        if isinstance(column[0], DictBatch):
+            fields.append(DictBatches(column))
+            continue
         found = _joined([extent and extent.on(data, [extent.dim]) for data, extent in zip(column, column_extents)])
         fields.append(to_concat(list(column)) if found is None else found)
     return [tuple(fields)]
@@ -106,6 +113,8 @@ def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step
         return [type(preds[0])(parts)]
     if not isinstance(preds[0], Tensor):
         return [to_concat(list(preds))]
+    if preds[0].is_nested:
+        return [gathered([row for pred in preds for row in pred.unbind()])]
     uneven = len({pred.shape[1:] for pred in preds}) > 1
     found = _joined([layout.of_output(pred) for pred, layout in zip(preds, layouts)]) if per_step or uneven else None
     if found is None and uneven:

@@ -18,6 +18,7 @@ from torch import Tensor
 from .columns import SeqColumn, scan
 from .core import Padded, TensorSteps
 from .datasets import field_lists, keep_items
+from .dictbatch import DictBatch
 from .draws import DrawScope
 from .fields import fields_of
 from .lengths import Ints
@@ -209,9 +210,9 @@ class BucketDL(SequenceDL):
     def _warn_if_over_budget(self, batch: Any) -> Any:
         at, shaper = next(iter(self.input_shapers().items()))
         data = field.data if isinstance(field := fields_of(batch)[at], Padded) else field
-        if isinstance(data, Tensor) and isinstance(shaper.dim, int) and len(data) > 1:
-            width = np.array([data.shape[shaper.dim + (shaper.dim >= 0)]])
-            if len(data) * item_costs(width, self.cost)[0] > self.budget:
+        if isinstance(data, Tensor | DictBatch) and isinstance(shaper.dim, int) and data.shape[0] > 1:
+            width = data.width if isinstance(data, DictBatch) else data.shape[shaper.dim + (shaper.dim >= 0)]
+            if data.shape[0] * item_costs(np.array([width]), self.cost)[0] > self.budget:
                 warnings.warn(
                     "A batch exceeds the `budget`, since its items are longer than planned. Correct `lens` or "
                     "`length_func`, or give the transform that lengthens them an `out_lens` method.",

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from .arguments import check_loader_arguments, own_settings
 from .datasets import describe_source, drop_splits, with_fastai_methods
+from .dictbatch import move_dicts
 from .draws import DrawScope, draw_keys
 from .lengths import Ints, check_count
 from .plan import Plan, kept_items, resolve_seed
@@ -260,7 +261,7 @@ class PlannedDL(TfmdDL):
         if self.pin_memory and type(batch) is list:  # pinning turns tuples into lists
             batch = tuple(batch)
         if self.device is not None and not (self.device.type == "cpu" and self.in_memory):
-            batch = to_device(batch, self.device)
+            batch = move_dicts(to_device(batch, self.device), self.device)
         if not self.after_batch.fs:
             return batch
         with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals():

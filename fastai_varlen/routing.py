@@ -43,6 +43,8 @@ class ShapeFields(Collator):
         if self.reads_blocks:
             super().setup(items)
             self.blocks = _block_pads(getattr(items, "dataset", None))
+            for pad in self.blocks.values():
+                pad.check_stock_loader(items)
 
     def pick(self, kinds: Sequence[type]) -> dict[int, Any]:
         chosen: dict[int, Any] = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .core import Dim, plain
 from .draws import describe_item
+from .entries import is_dict
 from .lengths import Ints
 
 # %% auto #0
@@ -28,6 +29,11 @@ def as_array(value: Any, row: int | None = None) -> Any:
             return plain(value).numpy()
         except (TypeError, RuntimeError):
             return plain(value)
+    if type(value) is not np.ndarray and is_dict(value):
+        raise TypeError(
+            f"Expected a sequence, but {describe_item(row)} gives a {type(value).__name__}. Say which entries vary in "
+            "length with `DictBlock(pad_keys=...)`, or on a plain dataset with `before_batch=PadDict(pad_keys=...)`."
+        )
     try:
         array = np.asarray(value)
     except ValueError:

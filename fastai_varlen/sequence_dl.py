@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ToTensor
-from fastcore.basics import detuplify
+from fastcore.basics import detuplify, getcallable
 from fasttransform import Pipeline, compose_tfms, retain_types
 from torch import Tensor
 
 from .columns import LiveColumn, dataset_columns, load_named
 from .core import Padded, TensorLens
+from .dictbatch import DictBatch, DictItem, DictList, split_batch
+from .entries import is_dict
 from .fields import columns_of, fields_of, like_sample
 from .lengths import Ints
 from .planned import PlannedDL
@@ -38,8 +40,10 @@ def _data_types(types: Any) -> Any:
 
 
 def _retain(field: Any, types: Any) -> Any:
-    if isinstance(field, TensorLens):
-        raise TypeError("fastai took this batch's `Padded` apart. Add `VarLenCallback()` to the learner.")
+    if isinstance(field, TensorLens | DictItem):
+        raise TypeError("fastai took this batch's input apart. Add `VarLenCallback()` to the learner.")
+    if types is DictBatch or isinstance(field, DictBatch | DictList):
+        return field
     if isinstance(field, Padded):
         return field.with_data(retain_types(field.data, typs=types))
     return retain_types(field, typs=types)
@@ -140,6 +144,11 @@ class SequenceDL(PlannedDL):
         kinds = [type(column[0]) for column in columns]
         return like_sample(samples[0], shaper.collate_columns(columns, kinds, self.training, lens_for))
 
+    def create_batch(self, samples: Any) -> Any:
+        if not any(map(is_dict, fields_of(samples[0]))):
+            return super().create_batch(samples)
+        return self.shaper.stack(samples)
+
     def _finish(self, batch: Any, keys: Ints, epoch: int) -> Any:
         batch = super()._finish(batch, keys, epoch)
         if self.after_batch.fs and not (self.with_lens or self.shaper.with_lens):  # lengths were for a transform only
@@ -174,8 +183,14 @@ class SequenceDL(PlannedDL):
         (types,) = self._types.values()
         return tuple(_retain(field, types[at] if at < len(types) else None) for at, field in enumerate(batch))
 
+    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> Any:
+        if not any(isinstance(field, DictBatch | DictList) for field in fields_of(b)):
+            return super()._decode_batch(b, max_n, full)
+        samples = split_batch(b, max_n).map(self.before_batch.decode).map(self.after_item.decode)
+        return samples.map(getcallable(self.dataset, "decode"), full=full)
+
     def _pre_show_batch(self, b: Any, max_n: int = 9) -> tuple[Any, Any, Any]:
-        bare = isinstance(b, Tensor | Padded)
+        bare = isinstance(b, Tensor | Padded | DictBatch)
         batch = (self.decode(b),) if bare else self.decode(b)
         samples = self._decode_batch(batch, max_n, full=False)
         x, samples = as_drawable(detuplify(batch[: self.n_inp]), samples, self.shaper.pick([Tensor])[0].dim)

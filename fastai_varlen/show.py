@@ -16,6 +16,7 @@ from fastai.interpret import plot_top_losses
 from torch import Tensor
 
 from .core import Padded, TensorSeq, TensorSteps, plain
+from .dictbatch import DictBatch, DictList
 
 # %% auto #0
 __all__ = ['item_axes']
@@ -69,7 +70,8 @@ def _draw_samples(samples: Any, ctxs: Any, max_n: int, kwargs: dict[str, Any]) -
 def as_drawable(x: Any, samples: Any, dim: Any = -1) -> tuple[Any, Any]:
     "The input to dispatch a plot on, and `samples` with a plain first field turned into a sequence."
     if isinstance(x, tuple) and not isinstance(x, Padded):
-        x = next((one for one in x if isinstance(one, Padded | TensorSeq)), x)
+        kinds = (DictBatch | DictList, Padded | TensorSeq)
+        x = next((one for kind in kinds for one in x if isinstance(one, kind)), x)
     if isinstance(x, Padded):
         x, dim = x.data, x.dim
     if type(x) is not Tensor:

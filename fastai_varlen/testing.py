@@ -20,6 +20,7 @@ import torch
 from numpy.typing import NDArray
 
 from .arguments import own_settings
+from .dictbatch import DictBatch
 from .draws import DrawScope
 from .lengths import check_count
 from .planned import PlannedDL
@@ -33,7 +34,7 @@ def _arrays(batch: Any) -> list[NDArray]:
     if isinstance(batch, torch.Tensor):
         batch = (batch.to_padded_tensor(0) if batch.is_nested else batch).detach().cpu()
         return [np.array((batch.float() if batch.dtype == torch.bfloat16 else batch).numpy())]
-    if isinstance(batch, Mapping):
+    if isinstance(batch, Mapping | DictBatch):
         batch = list(batch.values())
     if isinstance(batch, tuple | list) and not all(isinstance(one, str) for one in batch):
         return [array for field in batch for array in _arrays(field)]
@@ -50,7 +51,7 @@ def _equal(these: list[NDArray], those: list[NDArray]) -> bool:
 
 def _is_row(batch: list[NDArray], row: int, alone: list[NDArray]) -> bool:
     "Is that row of `batch` the item that is `alone` in its batch, but for padding on the right?"
-    return _equal([a[row][tuple(map(slice, b.shape[1:]))] for a, b in zip(batch, alone)], [b[0] for b in alone])
+    return _equal([a[row, *map(slice, b.shape[1:])] for a, b in zip(batch, alone)], [b[0] for b in alone])
 
 
 def _require(holds: Any, fault: str) -> None:
