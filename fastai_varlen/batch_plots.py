@@ -37,7 +37,6 @@ def plot_batches(
         ax.stairs(lens[batch], edges, orientation="horizontal", fill=True, color="C0", label=None if top else "data")
         top = edges[-1] + gap
     ax.set(ylim=(top, -gap), yticks=[], xlabel="steps", ylabel=f"{len(shown)} batches", title=title)
-    ax.set_xlim(left=0)
     return ax
 
 # %% ../nbs/batch_plots.ipynb #225b1974

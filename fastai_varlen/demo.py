@@ -16,7 +16,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import fastai.callback.schedule  # noqa: F401  Gives `Learner` its `fit_one_cycle`
+with warnings.catch_warnings(action="ignore", category=FutureWarning):  # fastai's use of `torch.jit.script`
+    import fastai.callback.schedule  # noqa: F401  Gives `Learner` its `fit_one_cycle`
 import numpy as np
 import pandas as pd
 from fastai.callback.progress import ProgressCallback  # noqa: F401  Turns on the progress bars
@@ -70,7 +71,7 @@ def folder_data(folder: Path) -> tuple[Ragged, list[str]]:
             "with a subfolder for each of two or more classes."
         )
     sr = min(Counter(rates).most_common(1)[0][0], 16_000)
-    spec = MelSpec(sr, n_fft=sr // 1000 * 32, hop_length=sr // 1000 * 16, n_mels=40)
+    spec = MelSpec(sr, n_fft=sr // 1000 * 32, hop_length=sr // 100, n_mels=40)
     return Ragged.from_list(spec(read_audio(file, sr)) for file in progress_bar(files, leave=False)), labels
 
 # %% ../nbs/demo.ipynb #80d5275b
@@ -122,7 +123,7 @@ def _picture(trials: Sequence[Trial]) -> Figure:
     for ax, trial in zip(figure.subplots(1, len(trials), sharex=True), trials):
         (field,), stats = trial.report.fields, trial.report.stats
         lens = (field.widths if field.interpolated else field.kept)[:, 0]
-        plot_batches(lens, stats.plan[1:] or stats.plan, ax, title=f"{trial.name}: {stats.waste:.0%} padding")
+        plot_batches(lens, stats.plan, ax, title=f"{trial.name}: {stats.waste:.0%} padding")
     figure.axes[0].legend(loc="lower right")
     return figure
 

@@ -24,7 +24,9 @@ __all__ = ['Steps', 'LongTable']
 def _column(df: pd.DataFrame, name: Hashable, argument: str) -> pd.Series:
     if name not in df.columns:
         names = [str(column) for column in df.columns]
-        hint = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(str(name), names, 1))
+        folded = {one.casefold(): one for one in names}
+        close = difflib.get_close_matches(str(name).casefold(), folded, 1)
+        hint = "".join(f" Did you mean {folded[near]!r}?" for near in close)
         raise KeyError(
             f"`{argument}` names {name!r}, but the table's columns are {names[:20]}.{hint} If they look wrong, check "
             "the `sep`, `skiprows` and `encoding` that the file was read with."
@@ -55,8 +57,8 @@ def _numbers(column: pd.Series) -> NDArray:
         texts = column.notna() & (is_time or pd.to_numeric(column.astype(object), errors="coerce").isna())
         if texts.any():
             raise TypeError(
-                f"Column {column.name!r} is not numeric: row {texts.idxmax()} holds {column[texts].iloc[0]!r}. Leave it "
-                "out with `value_cols=`, encode it, or read the file with the right `decimal` and `na_values`."
+                f"Column {column.name!r} is not numeric: row {texts.idxmax()} holds {column[texts].iloc[0]!r}. "
+                "Leave it out with `value_cols=`, encode it, or read the file with the right `decimal` and `na_values`."
             )
         column = pd.to_numeric(column.astype(object))
     return column.to_numpy(np.float32, na_value=np.nan)
@@ -96,10 +98,9 @@ class Steps:
         groups = column.groupby(np.repeat(np.arange(len(self.ids)), np.diff(self.starts, append=len(column))))
         if (counts := groups.nunique().to_numpy()).max() > 1 or not counts.all():
             at = int((counts != 1).argmax())
-            problem = (
-                f"changes within item {self.ids[at]!r}. {fix}" if counts[at] else f"is empty for {self.ids[at]!r}."
-            )
-            raise ValueError(f"Column {name!r} {problem}")
+            if not (found := groups.get_group(at).dropna().unique().tolist()):
+                raise ValueError(f"Column {name!r} is empty for {self.ids[at]!r}. Fill it or drop that item.")
+            raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {found[0]!a}, {found[1]!a}. {fix}")
         values = groups.first().to_numpy()
         is_whole = values.dtype.kind == "f" and column.hasnans and (values % 1 == 0).all()
         return values.astype(np.int64) if is_whole else values  # gaps make pandas read integers as floats
@@ -123,7 +124,10 @@ class LongTable:
         names = [name for name in df.columns if name not in taken]
         unnamed = [name for name in names if str(name).startswith("Unnamed: ")]
         if filled := [name for name in unnamed if df[name].notna().any()]:
-            raise ValueError(f"Column {filled[0]!r} looks like a saved index. Drop it, or name the `value_cols`.")
+            raise ValueError(
+                f"Column {filled[0]!r} has no name. If it is a saved index, drop it or name the `value_cols`. If the "
+                "file has lines above its header, read it with `skiprows`."
+            )
         return [name for name in names if name not in unnamed]
 
     def steps(self, df: pd.DataFrame) -> Steps:
