@@ -29,6 +29,7 @@ from .missing import check_nan_choice, fill_missing
 from .plan import resolve_seed
 from .ragged import Ragged
 from .shaping import Shaper
+from .targets import SeqTargetBlock
 
 # %% auto #0
 __all__ = ['SeqDataLoaders']

@@ -72,10 +72,10 @@ class DrawScope:
         return _scramble(_scramble(keys) ^ stream.generate_state(1, np.uint64))
 
     @contextmanager
-    def seeded_globals(self) -> Iterator[None]:
+    def seeded_globals(self, stage: int = 0) -> Iterator[None]:
         "Seed the generators of Python, NumPy and torch for this batch, for transforms that know only those."
         states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        seed = hash((self.seed, self.epoch, int(self.keys[0]))) % 2**32
+        seed = hash((self.seed, self.epoch, int(self.keys[0]), stage)) % 2**32
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)

@@ -264,7 +264,7 @@ class PlannedDL(TfmdDL):
             batch = move_dicts(to_device(batch, self.device), self.device)
         if not self.after_batch.fs:
             return batch
-        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals():
+        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(stage=1):
             return self.after_batch(batch)
 
     def _first_of(self, batches: Iterable[Any]) -> Any:

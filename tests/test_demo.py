@@ -1,0 +1,58 @@
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import soundfile
+
+from fastai_varlen.demo import main
+
+pytestmark = pytest.mark.filterwarnings("default:Skipping the empty file")
+
+
+def write_tones(folder, pitches):
+    rng = np.random.default_rng(0)
+    for name, pitch in pitches.items():
+        Path(folder, name, "more").mkdir(parents=True)
+        for idx, frames in enumerate(rng.lognormal(7.5, 0.7, 30).astype(int)):
+            place = "more" if idx % 2 else ""
+            soundfile.write(Path(folder, name, place, f"{idx}.wav"), 0.5 * np.sin(np.arange(frames) * pitch), 8000)
+
+
+def figures(out):
+    lines = (line.rsplit(None, 4) for line in out.splitlines() if line.count("%") == 3)
+    return {name: [float(value.rstrip("%")) for value in values] for name, *values in lines}
+
+
+def test_a_folder_of_recordings(capsys):
+    write_tones("sounds", {"low": 0.2, "high": 1.5})
+    soundfile.write("sounds/low/empty.wav", np.zeros(0), 8000)
+    Path("varlen-demo.png").write_text("mine")
+    main(["sounds", "--bs", "4"])
+    out, err = capsys.readouterr()
+    interpolated, random, bucketed = figures(out).values()
+    assert interpolated[0] == 0 < bucketed[0] < random[0] and bucketed[3] == random[3] == 100
+    assert "60 items in 2 classes" in out and "generated" not in out and err.count("empty.wav") == 1
+    assert Path("varlen-demo.png").read_text() == "mine" and plt.imread("varlen-demo-2.png").std() > 0
+
+
+def test_without_a_folder_it_says_that_the_data_is_generated(capsys):
+    main(["--epochs", "1"])
+    out = capsys.readouterr().out
+    assert "generated data" in out and list(figures(out)) == ["interpolated", "random, padded", "bucketed"]
+
+
+@pytest.mark.parametrize(
+    "args, message",
+    [
+        (["nowhere"], "nowhere"),
+        (["one"], "two or more classes"),
+        (["one/low"], "in no subfolder"),
+        (["--bs", "0"], "--bs"),
+    ],
+)
+def test_bad_input_ends_with_a_message(args, message, capsys):
+    write_tones("one", {"low": 0.2})
+    with pytest.raises(SystemExit) as stop:
+        main(args)
+    assert stop.value.code and message in capsys.readouterr().err
