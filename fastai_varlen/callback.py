@@ -31,6 +31,7 @@ from fastai_varlen.feed import (
 from .fields import Collator
 from .gather import BatchLayout, Extent, unpad_fields, unpad_outputs
 from .planned import PlannedDL
+from .ranks import join_ranks, leave_ranks, pool_batches, pool_metrics
 from .sequence_dl import LENT, SequenceDL
 from .transforms import check_choice
 
@@ -88,6 +89,10 @@ class VarLenCallback(Callback):
 
     def before_fit(self) -> None:
         self._started = False
+        join_ranks(self.learn)
+
+    def before_epoch(self) -> None:
+        pool_metrics(self.learn)
 
     def before_train(self) -> None:
         dl = self.learn.dl = self._with_lens(self.dl)
@@ -213,6 +218,8 @@ class VarLenCallback(Callback):
 
     def after_validate(self) -> None:
         gather, layouts, self._layouts = self._find(GatherPredsCallback), self._layouts, []
+        if gather is not None:
+            layouts = pool_batches(self.learn, gather, layouts)
         if gather is None or not any(any(layout.inputs) for layout in layouts):
             return
         interpreting = getattr(self.dl, "one_ordered_batch", False)
@@ -230,6 +237,7 @@ class VarLenCallback(Callback):
             gather.preds = unpad_outputs(gather.preds, layouts, self._gave_steps or self._output_per_step())
 
     def after_fit(self) -> None:
+        leave_ranks(self.learn)
         if self._started and self._find(LRFinder):  # its passes are no epochs of the run
             vars(self.dls.train.progress).update(
                 vars(self._state_before) | {"moves": self.dls.train.progress.moves + 1}

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader, _loaders
-from fastai.torch_core import to_device
+from fastai.torch_core import to_detach, to_device
 from fasttransform import explode_types
 from numpy.typing import NDArray
 
@@ -36,6 +36,7 @@ class PlannedDL(TfmdDL):
     per_dataset: tuple[str, ...] = ()  # Arguments that describe one dataset, which a clone on another does not get
     dataset: Any
     n: int
+    shard: Any = None  # On a twin, this process's `Shard` of the pass
     _pass: Any = None  # What the workers are about to fetch
 
     def __init__(
@@ -221,20 +222,24 @@ class PlannedDL(TfmdDL):
     def pass_plan(self) -> tuple[Plan, Plan]:
         "The batches of a whole pass, and their keys for `item_uniforms`."
         plan = self.epoch_plan()
-        return plan, plan.with_values(draw_keys(plan.flat()))
+        keys = plan.with_values(draw_keys(plan.flat()))
+        return (plan, keys) if self.shard is None else (plan[self.shard.turns], keys[self.shard.turns])
 
     def __len__(self) -> int:
-        return len(self.epoch_plan()) - self.progress.start
+        return len(self.epoch_plan() if self.shard is None else self.shard.table) - self.progress.start
 
     def __iter__(self) -> Iterator[Any]:
         self.before_iter()
         (plan, keys), progress = self.pass_plan(), self.progress
         epoch, todo = self.epoch, slice(progress.start, None)
-        with progress.one_pass(len(plan), advance=self.shuffle or self.training) as count_batch:
-            for batch, batch_keys in self._fetched(plan[todo], keys[todo], epoch):
+        shard, advance = self.shard, self.shuffle or self.training
+        with progress.one_pass(len(plan), advance, shard.n_ranks if shard else 1) as count_batch:
+            for step, (batch, batch_keys) in enumerate(self._fetched(plan[todo], keys[todo], epoch), todo.start):
                 count_batch()
-                if batch is not None:
-                    yield self._finish(batch, batch_keys, epoch)
+                if shard:
+                    shard.begin(step, skipped=batch is None)
+                if batch is not None or shard:  # the other processes wait for this step
+                    yield self.one_batch() if batch is None else self._finish(batch, batch_keys, epoch)
         self.after_iter()
 
     def _fetched(self, plan: Plan, keys: Plan, epoch: int) -> Iterable[Any]:
@@ -287,6 +292,9 @@ class PlannedDL(TfmdDL):
         batch = self._first_of(np.array([idx]) for idx in range(self.n))
         self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
         self._types = explode_types(batch)
+
+    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
+        return to_detach(b, cpu, gather=False)  # under a launcher, fastai would gather and expect equal shapes
 
     def randomize(self) -> None:
         # Our own passes never call this, and fastai's `DistributedDL` does before anything else

@@ -29,6 +29,7 @@ class Progress:
     reached: tuple[int, int] | None = None  # The epoch and batch count of a pass that is in progress or was cut short
     resumed: bool = False  # Was a state loaded since the last pass?
     moves: int = 0  # Rises with every change of place, so that an abandoned pass cannot undo a later one
+    ranks: int = 1  # Processes that share the pass; with several, `start` and `reached` count their steps
 
     def move_to(self, epoch: int) -> None:
         "Go to the start of `epoch`, unless a resumed pass of it is still to come."
@@ -37,9 +38,14 @@ class Progress:
         self.reached, self.moves = None, self.moves + 1
 
     @contextmanager
-    def one_pass(self, n_batches: int, advance: bool) -> Iterator[Callable[[], None]]:
+    def one_pass(self, n_batches: int, advance: bool, ranks: int = 1) -> Iterator[Callable[[], None]]:
         "Follow a pass, through a function to call for each batch. If `advance`, the pass uses up its epoch."
-        self.moves += 1
+        if self.start and ranks != self.ranks:
+            raise ValueError(
+                f"This state stopped in mid-epoch on {self.ranks} process(es), and cannot go on with {ranks}. Launch "
+                f"as before, or start the epoch anew: `load_state_dict(state | {{'batches': 0}})`."
+            )
+        self.moves, self.ranks = self.moves + 1, ranks
         epoch, start, done, moves, self.resumed = self.epoch, self.start, self.start, self.moves, False
 
         def count_batch() -> None:
@@ -57,13 +63,14 @@ class Progress:
     def state(self, fingerprint: int) -> dict[str, int]:
         "The place, with a format version and a `fingerprint` of the loader's batching."
         epoch, done = self.reached or (self.epoch, self.start)
-        return {"format": STATE_FORMAT, "seed": self.seed, "epoch": int(epoch), "batches": done, "plan": fingerprint}
+        state = {"format": STATE_FORMAT, "seed": self.seed, "epoch": int(epoch), "batches": done, "plan": fingerprint}
+        return state | ({"ranks": self.ranks} if done and self.ranks > 1 else {})
 
     def load(self, state: Mapping[str, Any], fingerprint: int) -> None:
         "Go to the place in `state`."
         if isinstance(state.get("format"), int) and state["format"] > STATE_FORMAT:
             raise ValueError(f"This loader state has the newer format {state['format']}. Upgrade fastai_varlen.")
-        if missing := sorted(self.state(0).keys() - state.keys()):
+        if missing := sorted(Progress(0).state(0).keys() - state.keys()):
             raise ValueError(f"This is no loader state: it lacks {missing}. Pass what `state_dict()` returned.")
         for name in ("seed", "epoch", "batches"):
             check_count(name, state[name], least=0)
@@ -74,3 +81,4 @@ class Progress:
             )
         self.move_to(state["epoch"])
         self.seed, self.start, self.resumed = state["seed"], state["batches"], True
+        self.ranks = state.get("ranks", 1)

@@ -1,0 +1,390 @@
+"""What each process runs for `test_distributed.py`. Starting processes is slow, so one launch runs every scenario.
+
+Without a launcher `distrib_ctx` does nothing, so the same functions give the results of one process.
+"""
+
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import fastai.distributed  # noqa: F401
+import numpy as np
+import torch
+from fastai.callback.core import Callback, CancelBatchException, CancelFitException, FetchPredsCallback
+from fastai.callback.tracker import SaveModelCallback, TerminateOnNaNCallback
+from fastai.callback.training import GradientAccumulation, ShortEpochCallback
+from fastai.data.core import DataLoaders
+from fastai.data.load import SkipItemException
+from fastai.interpret import ClassificationInterpretation
+from fastai.learner import Metric
+from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import F1Score, RocAucBinary, accuracy
+from fastai.optimizer import SGD
+from fastai.torch_core import rank_distrib, set_seed
+from fasttransform import ItemTransform
+from torch import nn
+
+from fastai_varlen.all import (
+    BucketDL,
+    PlannedDL,
+    SeqDataLoaders,
+    TensorSteps,
+    VarLenCallback,
+)
+from fastai_varlen.layers import MaskedBatchNorm
+from fastai_varlen.losses import MaskedCrossEntropy
+from fastai_varlen.metrics import StepMetrics
+from fastai_varlen.targets import SeqTargetBlock
+from tests.toys import LENGTHS, Tagger, toy_learner
+
+SCENARIOS = {}
+SPLITS = (list(range(40)), list(range(40, 60)))
+
+
+def scenario(work):
+    SCENARIOS[work.__name__] = work
+    return work
+
+
+def item(n):
+    return torch.randn(2, n, generator=torch.Generator().manual_seed(n)) + n % 2
+
+
+class MeanModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(2, 2)
+
+    def forward(self, x, lens):
+        return self.layer(x.sum(-1) / lens[:, None])
+
+
+def first_model():
+    set_seed(0)
+    return MeanModel()
+
+
+def loaders(lengths=LENGTHS, splits=SPLITS, **kwargs):
+    set_seed(rank_distrib())  # so `seed=None` gives each process its own
+    return SeqDataLoaders.from_arrays(list(map(item, lengths)), [n % 2 for n in lengths], splits=splits, **kwargs)
+
+
+def learner(dls=None, model=MeanModel, cbs=(), **kwargs):
+    set_seed(rank_distrib())  # each process starts with weights of its own
+    model, dls = model(), dls or loaders(budget=250)
+    return toy_learner(dls, model, opt_func=SGD, lr=0.1, cbs=[VarLenCallback(), *cbs], **kwargs)
+
+
+def weights(learn):
+    return torch.cat([tensor.flatten().float() for tensor in learn.model.state_dict().values()])
+
+
+class Steps(Callback):
+    """The lengths in each training batch, and whether it counted."""
+
+    order, run_valid = -6, False
+
+    def __init__(self):
+        self.seen, self.counted = [], []
+
+    def before_batch(self):
+        self.seen.append(self.x.lens.tolist())
+
+    def after_batch(self):
+        self.counted.append(self.dl.shard is None or rank_distrib() in self.dl.shard.counting)
+
+
+def trained(learn, n_epoch=2, **kwargs):
+    learn.add_cb(steps := Steps())
+    with learn.distrib_ctx():
+        learn.fit(n_epoch, **kwargs)
+    losses = [float(loss) for loss in learn.recorder.losses]
+    return {"seen": steps.seen, "counted": steps.counted, "weights": weights(learn), "losses": losses}
+
+
+@scenario
+def budget():
+    return trained(learner())
+
+
+@scenario
+def seven_batches():
+    return trained(learner(loaders(bs=6, drop_last=False)), 1)
+
+
+@scenario
+def stragglers():
+    return trained(learner(loaders(range(1, 10), (range(8), [8]), bs=2, mix=0)), 1)
+
+
+@scenario
+def one_batch():
+    return trained(learner(loaders(bs=64)))
+
+
+@scenario
+def with_workers():
+    return trained(learner(loaders(budget=250, num_workers=2)))
+
+
+@scenario
+def accumulation():
+    return trained(learner(cbs=[GradientAccumulation(25)]), 3)
+
+
+@scenario
+def summed_loss():
+    return trained(learner(loss_func=CrossEntropyLossFlat(reduction="sum")), 1)
+
+
+class SkipLong(ItemTransform):
+    split_idx = 0
+
+    def encodes(self, sample):
+        if sample[0].shape[-1] > 45:
+            raise SkipItemException
+        return sample
+
+
+@scenario
+def skipped_items():
+    return trained(learner(loaders(bs=4, mix=0, item_tfms=SkipLong())))
+
+
+class CancelOnOneRank(Callback):
+    order, run_valid = 20, False
+
+    def before_batch(self):
+        if (self.iter, rank_distrib()) == (1, 0):
+            raise CancelBatchException
+
+    def after_loss(self):
+        if (self.iter, rank_distrib()) == (2, 1):
+            raise CancelBatchException
+
+
+@scenario
+def cancelled_batches():
+    return trained(learner(loaders(bs=3), cbs=[CancelOnOneRank()]))
+
+
+class NanOnOneRank(Callback):
+    def after_loss(self):
+        if (self.iter, rank_distrib()) == (1, 1):
+            self.learn.loss = self.loss * torch.nan
+
+
+@scenario
+def nan_loss():
+    return trained(learner(loaders(bs=3), cbs=[NanOnOneRank(), TerminateOnNaNCallback()]))
+
+
+class Widths(Metric):
+    """Depends on the order of batches and on their inputs, and has a state that does not add up."""
+
+    def reset(self):
+        self.widths = []
+
+    def accumulate(self, learn):
+        self.widths.append(learn.x.shape[-1])
+
+    @property
+    def value(self):
+        return float(np.dot(self.widths, np.arange(len(self.widths)) + 1))
+
+
+class Count(Widths):
+    def accumulate(self, learn):
+        self.widths += learn.y.tolist()
+
+    @property
+    def value(self):
+        return len(self.widths)
+
+
+def f1_of_batch(pred, targ):
+    return F1Score()(pred.argmax(1), targ)
+
+
+def evaluated(learn):
+    learn.metrics = [accuracy, RocAucBinary(), Widths(), Count()]
+    with learn.distrib_ctx():
+        inputs, *rest = learn.get_preds(with_input=True, with_loss=True, with_decoded=True)
+        interp = ClassificationInterpretation.from_learner(learn)
+        return {
+            "record": list(learn.validate()),
+            "preds": [list(inputs), *rest],
+            "train": learn.get_preds(0)[0],
+            "shuffled": learn.get_preds(dl=learn.dls.train.new(drop_last=False))[0],
+            "test": learn.get_preds(dl=learn.dls.test_dl([item(n) for n in (9, 14, 3, 11, 8)], max_bs=2))[0],
+            "tta": learn.tta(n=2)[0],
+            "top": [interp.top_losses(3)[1], interp[[4, 0, 2, 1, 3]][1]],
+        }
+
+
+@scenario
+def evaluation():
+    return evaluated(learner(loaders(bs=3)))
+
+
+@scenario
+def five_items():
+    return evaluated(learner(loaders([4, 5, 7, 3, 2, 6, 1], ([0, 1], [2, 3, 4, 5, 6]), budget=14)))
+
+
+@scenario
+def one_validation_batch():
+    return evaluated(learner(loaders(bs=32)))
+
+
+@scenario
+def ragged_outputs():
+    samples = [(item(n), TensorSteps(torch.arange(n) % 3)) for n in LENGTHS[:15]]
+    dls = DataLoaders(BucketDL(samples[:4], bs=2, shuffle=True), BucketDL(samples[4:], bs=2))
+    learn = learner(dls, Tagger, loss_func=CrossEntropyLossFlat())
+    folder = Path(f"saved{int(torch.distributed.is_initialized())}")
+    folder.mkdir(exist_ok=True)
+    with learn.distrib_ctx():
+        gathered = [list(part) for part in learn.get_preds(with_input=True, save_preds=folder)]
+    return [*gathered, [torch.load(file, weights_only=False) for file in sorted(folder.iterdir())]]
+
+
+@scenario
+def during_fit():
+    learn = learner(loaders(bs=6, drop_last=False), metrics=[Count(), accuracy], cbs=[fetch := FetchPredsCallback()])
+    learn.recorder.train_metrics = True
+    with learn.distrib_ctx():
+        learn.fit(1)
+    record = dict(zip(learn.recorder.metric_names[1:], learn.recorder.values[0]))
+    learn.remove_cb(fetch)
+    return record, fetch.preds[0], learn.get_preds()[0], learn.validate()[0]
+
+
+class Stop(Callback):
+    run_valid = False
+
+    def after_batch(self):
+        if (self.epoch, self.iter) == (1, 1):
+            self.state = self.dls.train.state_dict()
+            raise CancelFitException
+
+
+@scenario
+def resume():
+    whole = trained(learner(loaders(bs=3)), 3)
+    first = trained(stopped := learner(loaders(bs=3), cbs=[stop := Stop()]), 3)
+    learn = learner(loaders(bs=3, seed=77), lambda: stopped.model)
+    learn.dls.train.load_state_dict(stop.state)
+    return whole, first, trained(learn, 3, start_epoch=1), stop.state
+
+
+@scenario
+def many_calls():
+    learn, found = learner(loaders(bs=4), cbs=[steps := Steps()]), {}
+    with learn.distrib_ctx():
+        learn.fit_one_cycle(1)
+        learn.fit(1, cbs=SaveModelCallback())
+        found |= {"seen": list(steps.seen), "before": weights(learn)}
+        learn.lr_find(num_it=20, stop_div=False, end_lr=1, suggest_funcs=None, show_plot=False)
+        found |= {"lrs": len(learn.recorder.lrs), "after": weights(learn)}
+        learn.fit(1, cbs=ShortEpochCallback(0.3))
+        learn.export("inside.pkl")
+        if not rank_distrib():
+            found["alone"] = learn.predict(item(5))[2]
+        found["own test set"] = learn.get_preds(dl=learn.dls.test_dl([item(3)] * (2 + rank_distrib())))[0]
+    if not rank_distrib():
+        learn.metrics = [f1_of_batch]
+        found["outside"] = learn.predict(item(5))[2], learn.validate()
+        learn.get_preds(dl=[learn.dls.one_batch()])
+        learn.fit(1)
+    return found
+
+
+class Normed(MeanModel):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Sequential(nn.BatchNorm1d(2), self.layer)
+
+
+@scenario
+def batch_norm():
+    return trained(learner(loaders(bs=4), Normed))
+
+
+@scenario
+def plain_planned_loader():
+    rows = [(item(n).mean(1), n % 2) for n in LENGTHS]
+    set_seed(rank_distrib())
+    dls = DataLoaders(PlannedDL(rows[:40], bs=6, shuffle=True), PlannedDL(rows[40:], bs=6))
+    return fitted_and_checked(learner(dls, lambda: nn.Linear(2, 2), loss_func=CrossEntropyLossFlat()))
+
+
+class NormedTagger(Tagger):
+    def __init__(self):
+        super().__init__()
+        self.norm = MaskedBatchNorm(2)
+
+    def forward(self, x, lens):
+        return super().forward(self.norm(x, lens))
+
+
+@scenario
+def tagger_with_masked_batch_norm():
+    tags = [np.arange(n) % 3 for n in LENGTHS]
+    dls = SeqDataLoaders.from_arrays(
+        list(map(item, LENGTHS)), tags, splits=SPLITS, budget=250, y_block=SeqTargetBlock()
+    )
+    tagging = {"loss_func": MaskedCrossEntropy(), "metrics": accuracy, "cbs": [StepMetrics()]}
+    return fitted_and_checked(learner(dls, NormedTagger, **tagging))
+
+
+def fitted_and_checked(learn):
+    """The weights after an epoch, and the validation results with and without sharding."""
+
+    def results():
+        return [list(learn.validate()), [list(part) for part in learn.get_preds()]]
+
+    with learn.distrib_ctx():
+        learn.fit(1)
+        sharded = results()
+    return weights(learn), sharded, results()
+
+
+def refusal(learn):
+    try:
+        with learn.distrib_ctx(sync_bn=False):
+            learn.fit(1)
+    except (ValueError, RuntimeError, AttributeError) as error:
+        return str(error)
+
+
+@scenario
+def refusals():
+    rows = [(torch.full((2, 3), float(n + rank_distrib())), 0) for n in range(8)]
+    own_rows = DataLoaders(BucketDL(rows, bs=2, shuffle=True), BucketDL(rows, bs=2))
+    return {
+        "split": refusal(learner(loaders(splits=None, bs=4))),
+        "rows": refusal(learner(own_rows, loss_func=CrossEntropyLossFlat())),
+        "settings": refusal(learner(loaders(bs=4 + rank_distrib()))),
+        "no callback": refusal(toy_learner(loaders(bs=4), MeanModel())),
+    }
+
+
+def main(names):
+    torch.set_num_threads(1)
+    for name in names or SCENARIOS:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                result = SCENARIOS[name]()
+            except Exception:
+                sys.exit(f"{name} failed in process {rank_distrib()}:\n{traceback.format_exc()}")
+        told = [str(warning.message) for warning in caught if warning.category is UserWarning]
+        torch.save((result, told), f"{name}.{rank_distrib()}.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
