@@ -12,10 +12,12 @@ from .audio.decoder import AudioFileError
 from .audio.files import get_audio_files, read_header
 from .audio.mel import MelSpec
 from .audio.read import read_audio
+from .augment import TimeCrop, TimeStretch
 from .batchwise import PaddedTransform
 from .blocks import SeqBlock
 from .callback import VarLenCallback
 from .core import IGNORE_INDEX, Padded, TensorLens, TensorSeq, TensorSteps, TensorTranscript, lens_to_mask
+from .ctc import CTCLoss
 from .data import SeqDataLoaders
 from .dictbatch import DictBatch, DictItem, DictList
 from .dicts import DictBlock, PadDict
@@ -33,8 +35,10 @@ from fastai_varlen.layers import (
 from .learner import seq_learner
 from .lengths import batch_repeat, padding_waste
 from .load import BucketDL
+from .losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
 from .masking import fill_padding
 from .masks import ChannelMask, TimeMask
+from .metrics import OnRealSteps, TokenErrorRate, masked_accuracy
 from .models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
 from .normalize import MaskedStats, SeqNormalize
 from .plan import BucketSampler, Plan, plan_batches
@@ -46,6 +50,7 @@ from .seqlist import SeqList
 from .sequence_dl import SequenceDL
 from .shaping import Shaper
 from .structured import collate
+from .targets import SeqTargetBlock
 from .testing import check_loader
 from .transforms import Interpolate, PadBatch, RepeatPad
 

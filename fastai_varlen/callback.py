@@ -30,9 +30,11 @@ from fastai_varlen.feed import (
 )
 from .fields import Collator
 from .gather import BatchLayout, Extent, unpad_fields, unpad_outputs
+from .missing import check_finite, keeps_nan
 from .planned import PlannedDL
 from .ranks import join_ranks, leave_ranks, pool_batches, pool_metrics
 from .sequence_dl import LENT, SequenceDL
+from .survey import with_lengths
 from .transforms import check_choice
 
 # %% auto #0
@@ -75,17 +77,21 @@ class VarLenCallback(Callback):
         self._layouts: list[BatchLayout] = []
 
     def _with_lens(self, dl: Any) -> Any:
-        needed = bool(asked_for(self.model)) or self._form not in (None, "data")
-        return dl.lending_lens(needed) if isinstance(dl, SequenceDL) else dl
+        needed = bool(asked_for(self.model)) or self._form not in (None, "data") or hasattr(self.loss_func, "with_lens")
+        if isinstance(dl, SequenceDL):
+            return dl.lending_lens(needed)
+        return with_lengths(dl) if needed and self._form is not None else dl
 
     def _find(self, kind: type) -> Any:
         return next((cb for cb in self.cbs if isinstance(cb, kind)), None)
 
     def after_create(self) -> None:
         # `summary` and `show_results` fetch their batch before any other event
-        if any(isinstance(dl, SequenceDL) for dl in getattr(self.dls, "loaders", ())):
+        given = getattr(self.dls, "loaders", ())
+        loaders = [self._with_lens(dl) for dl in given]
+        if any(isinstance(new, SequenceDL) or new is not old for new, old in zip(loaders, given)):
             self.learn.dls = copy.copy(self.dls)
-            self.dls.loaders = [self._with_lens(dl) for dl in self.dls.loaders]
+            self.dls.loaders = loaders
 
     def before_fit(self) -> None:
         self._started = False
@@ -120,7 +126,7 @@ class VarLenCallback(Callback):
         self._inputs = {at: x for at, x in enumerate(self.xb) if isinstance(x, Padded)}
         self._asked, self._mixed = asked_for(self.model), False
         if self._asked and self._lead is None:
-            self._check_without_lens()
+            self._check_without_lens(f"The model takes `{min(self._asked)}`")
         self.learn.xb, self.learn.yb = tuple(map(_data, self.xb)), tuple(map(_data, self.yb))
         if self.training and (mixer := self._find(MixHandler)):
             self._prepare_mixing(mixer)
@@ -134,13 +140,13 @@ class VarLenCallback(Callback):
     def _needs_lens(self) -> bool:
         return bool(self._inputs and (self._asked or self._gives_padded() or self._form in PADDING_FREE))
 
-    def _check_without_lens(self) -> None:
+    def _check_without_lens(self, need: str) -> None:
         "A loader of sequences without lengths would make padding count as data."
         source = self.dls.train if isinstance(self.dl, list) else self.dl
         if any(isinstance(tfm, Collator) for tfm in getattr(getattr(source, "before_batch", None), "fs", ())):
             raise ValueError(
-                f"The model takes `{min(self._asked)}`, but this batch has no lengths. Pass `with_lens=True` to the "
-                "padding transform, or give the learner a `BucketDL` and `VarLenCallback()` when you create it."
+                f"{need}, but this batch has no lengths. Pass `with_lens=True` to the padding transform, or "
+                "give the learner a `BucketDL` and `VarLenCallback()` when you create it."
             )
 
     def _gives_padded(self) -> bool:
@@ -186,22 +192,47 @@ class VarLenCallback(Callback):
         return True if per_step is None and _has_step_targets(source) else per_step
 
     def after_pred(self) -> None:
-        self._gave_steps = False
-        if self._form not in PADDING_FREE and not isinstance(self._lead, DictBatch):
-            return
+        extent = self._pad_output()
+        self._gave_steps = extent is not None
+        if extent is not None and not self.training and self._layouts:
+            self._layouts[-1].output = extent
+        if hasattr(self.loss_func, "with_lens"):
+            self._hand_lens_to_loss(extent)
+
+    def _pad_output(self) -> Extent | None:
+        if self._lead is None or (self._form not in PADDING_FREE and not isinstance(self._lead, DictBatch)):
+            return None
         if getattr(self.pred, "is_nested", False) and any(isinstance(y, DictBatch) for y in self.yb):
-            return  # the loss compares it with a jagged entry
+            return None  # the loss compares it with a jagged entry
         is_flat = self._form == "flat" and self._output_per_step()
-        if self._lead is not None:
-            self.learn.pred, extent = padded_output(self.pred, Extent.of(self._lead), is_flat)
-            self._gave_steps = extent is not None
-            if extent is not None and not self.training and self._layouts:
-                self._layouts[-1].output = extent
+        self.learn.pred, extent = padded_output(self.pred, Extent.of(self._lead), is_flat)
+        return extent
+
+    def _hand_lens_to_loss(self, extent: Extent | None) -> None:
+        bs, width = self.pred.shape[:2]
+        if self._lead is None:
+            self._check_without_lens("The loss needs lengths")
+            extent = Extent(torch.full((bs,), width), 0, "right", (width,))
+        extent = extent or Extent.of(self._lead).after(inner_model(self.model))
+        if extent.widths != (width,):
+            raise ValueError(
+                f"The output should be `(bs, {extent.widths[0]}, classes)`, and is {tuple(self.pred.shape)}. If the "
+                "model strides, give it a method `out_lens(lens)`."
+            )
+        lens = extent.lens.to(self.pred.device)
+        self.learn.pred = self.loss_func.with_lens(self.pred, lens, extent.side, self._describe)
 
     def _unhook(self) -> None:
         if self._hook is not None:
             self._hook.remove()
             self._hook = None
+
+    def after_loss(self) -> None:
+        result = self.loss if self.yb else self.pred
+        if self._inputs and isinstance(result, torch.Tensor) and plain(result).isnan().any():
+            for at, x in self._inputs.items():
+                if isinstance(x.data, torch.Tensor) and not keeps_nan(self.dls.train, at):
+                    check_finite(x, self._describe)
 
     def before_step(self) -> None:
         # fastai has divided by `n_acc`, but batches of uneven size overshoot that

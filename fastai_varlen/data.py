@@ -83,7 +83,7 @@ class SeqDataLoaders(DataLoaders):
     def from_arrays(
         cls,
         xs: Any,  # The items: arrays, tensors or lists, or a `Ragged`
-        ys: Any,  # A target for each item
+        ys: Any,  # A target for each item, or for each of its steps
         *,
         valid_pct: float = 0.2,  # Share of the items to validate on
         splits: Sequence[Any] | None = None,  # Indices for training and for validation, in place of `valid_pct`
@@ -107,7 +107,7 @@ class SeqDataLoaders(DataLoaders):
         pad = pad_on_axis(pad, dim)
         xs = _as_ragged(xs, pad.dim, nan)
         ys = as_label_column(ys, len(xs))
-        y_block = label_block(ys) if y_block is None else y_block() if callable(y_block) else y_block
+        y_block = label_block(ys, xs.lens) if y_block is None else y_block() if callable(y_block) else y_block
         blocks: list[TransformBlock] = [SeqBlock(pad, nan=nan), y_block]
 
         # With each split in one run, fastai holds slices rather than a Python integer for every item

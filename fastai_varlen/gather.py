@@ -36,6 +36,13 @@ class Extent:
             return cls(torch.tensor(field.item_lens), 0, field.side, (field.width,))
         return cls(plain(field.lens).cpu(), field.dim, field.side, tuple(field.data.shape[d] for d in field.batch_dims))
 
+    def after(self, model: Any) -> Extent:
+        "The extent of what `model` makes of this field."
+        if not hasattr(model, "out_lens"):
+            return self
+        widths = model.out_lens(self.lens.new_tensor(self.widths))
+        return Extent(model.out_lens(self.lens), self.dim, self.side, tuple(widths.tolist()))
+
     def on(self, data: Any, dims: Sequence[Any]) -> Padded | None:
         "`data` with these lengths, on the first of `dims` where it has this width."
         for dim in dims if isinstance(data, Tensor) else ():
@@ -58,11 +65,8 @@ class BatchLayout:
     @classmethod
     def of(cls, xb: Sequence[Any], yb: Sequence[Any], model: Any) -> BatchLayout:
         inputs = [Extent.of(x) if isinstance(x, Padded | DictBatch) else None for x in xb]
-        output = lead = next(filter(None, inputs), None)
-        if lead is not None and hasattr(model, "out_lens"):
-            widths = model.out_lens(lead.lens.new_tensor(lead.widths))
-            output = Extent(model.out_lens(lead.lens), lead.dim, lead.side, tuple(widths.tolist()))
-        return cls(inputs, [_target_extent(y, lead) for y in yb], output)
+        lead = next(filter(None, inputs), None)
+        return cls(inputs, [_target_extent(y, lead) for y in yb], lead and lead.after(model))
 
     def with_lens(self, xb: Sequence[Any]) -> tuple[Any, ...]:
         "The inputs `xb`, each sequence as a `Padded` again."

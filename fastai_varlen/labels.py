@@ -5,7 +5,7 @@
 # %% ../nbs/labels.ipynb #a37eef7c
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ import pandas as pd
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock, TransformBlock
 from numpy.typing import NDArray
 from torch import Tensor
+
+from .ragged import Ragged
+from .targets import SeqTargetBlock, sorted_labels
 
 # %% auto #0
 __all__ = ['label_block']
@@ -29,6 +32,7 @@ def _boxed(values: list[Any]) -> NDArray:
 
 def as_label_column(ys: Any, n: int) -> NDArray:
     "`ys` as an array with a row for each of `n` items."
+    ys = list(ys.views()) if isinstance(ys, Ragged) else ys
     if not _is_collection(ys) or len(ys) != n:
         got = f"{len(ys)} targets" if _is_collection(ys) else repr(ys)
         raise ValueError(f"There are {n} sequences, and `ys` is {got}. Give one target for each sequence.")
@@ -47,19 +51,42 @@ def as_label_column(ys: Any, n: int) -> NDArray:
     return ys
 
 
-def _vocab(labels: Any) -> list[Any]:
-    try:
-        return sorted(label.item() if isinstance(label, np.generic) else label for label in labels)
-    except TypeError as error:
-        raise TypeError(f"The labels mix types, as in {list(labels)[:5]}. Convert them all with `str`.") from error
+def _step_block(ys: NDArray, lens: NDArray) -> TransformBlock | None:
+    "The block for `ys` if they hold a target for each step."
+    if lens.ndim > 1 or not all(_is_collection(y) and not isinstance(y, Set) for y in ys[:1]):
+        return None
+    shapes = [np.shape(y) for y in ys] if ys.ndim == 1 else [ys.shape[1:]] * len(ys)
+    fits = {dim: np.array([shape[dim] if shape else -1 for shape in shapes]) == lens for dim in (0, -1)}
+    for dim, fit in fits.items():
+        if fit.all():
+            return SeqTargetBlock(dim=dim)
+    fit = max(fits.values(), key=np.sum)
+    nearly = fit.mean() > 0.5 and len(set(lens[fit].tolist())) > 1
+    if nearly or (ys.ndim == 1 and not all(map(_is_label_set, ys))):
+        idx = fit.argmin()
+        raise ValueError(
+            f"Item {idx} has {lens[idx]} steps and a target of shape {shapes[idx]}. Give it a target for each step; "
+            "or pass `y_block=SeqTargetBlock(aligned=False)` for transcripts, or `MultiCategoryBlock` for label sets."
+        )
+    return None
+
+
+def _is_label_set(y: Any) -> bool:
+    values = np.asarray(list(y)) if _is_collection(y) else np.asarray(y)
+    return values.ndim == 1 and (not len(values) or values.dtype.kind != "f") and len(set(y)) == len(y)
 
 # %% ../nbs/labels.ipynb #17a4e080
-def label_block(ys: NDArray) -> TransformBlock:
+def label_block(
+    ys: NDArray,
+    lens: NDArray | None = None,  # Of the inputs, by which per-step targets are recognised
+) -> TransformBlock:
     "The block for the targets `ys`. Its vocabulary covers every split."
+    if lens is not None and (block := _step_block(ys, lens)) is not None:
+        return block
     if ys.dtype.kind not in "biuf" and _is_collection(ys[0]):
-        return MultiCategoryBlock(vocab=_vocab({label for labels in ys for label in labels}))
+        return MultiCategoryBlock(vocab=sorted_labels({label for labels in ys for label in labels}))
     if ys.ndim == 1:
-        return RegressionBlock() if ys.dtype.kind == "f" else CategoryBlock(vocab=_vocab(pd.unique(ys)))
+        return RegressionBlock() if ys.dtype.kind == "f" else CategoryBlock(vocab=sorted_labels(pd.unique(ys)))
     if not (finite := np.isfinite(ys).reshape(len(ys), -1).all(1)).all():
         raise ValueError(f"The target of item {finite.argmin()} is {ys[finite.argmin()]}. Fill it or leave it out.")
     if ys.ndim == 2 and np.isin(ys, (0, 1)).all():

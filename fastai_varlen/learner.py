@@ -5,7 +5,6 @@
 # %% ../nbs/learner.ipynb #addf0920
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +15,13 @@ from torch import nn
 
 from .callback import VarLenCallback
 from .feed import asked_for, inner_model
+from .losses import MaskedLoss
+from .metrics import StepMetrics
+from .missing import keeps_nan
 from .models import SeqCNN, SeqModel, SeqRNN, SeqTransformer, seq_splitter
-from .normalize import SeqNormalize, keeps_nan, training_stats
+from .normalize import SeqNormalize, training_stats
 from .routing import is_text_padder
 from .sequence_dl import SequenceDL
-from .survey import with_lengths
 from .task import Task
 
 # %% auto #0
@@ -34,7 +35,7 @@ _EMBEDDING_SIZE = 64
 def _build(name: Any, task: Task, config: dict[str, Any]) -> SeqModel:
     if not isinstance(name, str) or name not in _MODELS:
         raise ValueError(f'`model` must be "cnn", "rnn", "transformer" or an instance of `nn.Module`, not {name!r}.')
-    config = {"dim": task.x.dim, "fill_nan": keeps_nan(task.dls.train, 0), **config}
+    config = {"dim": task.x.dim, "per_step": task.per_step, "fill_nan": keeps_nan(task.dls.train, 0), **config}
     if "n_tokens" not in config and task.has_tokens:
         config["n_tokens"] = task.n_tokens
     if "n_out" not in config:
@@ -54,18 +55,17 @@ def _normalize(model: Any, dls: Any) -> None:
     model.set_stats(stats.mean, stats.std)
 
 
-def _giving_lengths(dls: Any) -> Any:
-    "`dls`, or a copy if they are stock loaders that must be asked for lengths. `VarLenCallback` asks ours."
-    if isinstance(dls.train, SequenceDL):
-        return dls
-    if any(map(is_text_padder, _tfms(dls.train, "before_batch"))):
+def _warn_if_text_is_padded(dl: Any) -> None:
+    if not isinstance(dl, SequenceDL) and any(map(is_text_padder, _tfms(dl, "before_batch"))):
         warnings.warn(
             "These text loaders keep no lengths, so the model will read their padding. Pass `dl_type=BucketDL`.",
             stacklevel=3,
         )
-    dls = copy.copy(dls)
-    dls.loaders = [with_lengths(dl) for dl in dls.loaders]
-    return dls
+
+
+def _is_stock_loss(loss: Any) -> bool:
+    "Is it fastai's or torch's, and so unaware of padding? A loss of the user's own is left as it is."
+    return hasattr(loss, "reduction") and type(loss).__module__.partition(".")[0] in ("fastai", "torch")
 
 # %% ../nbs/learner.ipynb #4cd62036
 def seq_learner(
@@ -99,6 +99,10 @@ def seq_learner(
     cbs = list(L(cbs))
     if not any(isinstance(cb, VarLenCallback) or cb is VarLenCallback for cb in cbs):
         cbs.append(VarLenCallback(form=form))
-    if asked_for(model) or form != "data":
-        dls = _giving_lengths(dls)
-    return Learner(dls, model, loss_func=task.loss_func if loss_func is None else loss_func, cbs=cbs, **kwargs)
+    if asked_for(model):
+        _warn_if_text_is_padded(dls.train)
+    loss_func = task.loss_func if loss_func is None else loss_func
+    if task.aligned:
+        loss_func = MaskedLoss(loss_func) if _is_stock_loss(loss_func) else loss_func
+        cbs.append(StepMetrics())
+    return Learner(dls, model, loss_func=loss_func, cbs=cbs, **kwargs)

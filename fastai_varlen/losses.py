@@ -28,7 +28,7 @@ def in_step(pred: Tensor, targ: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     "`pred` and `targ` as plain tensors that start with `(bs, time)`. Real values get one shape."
     given, targ = tuple(pred.shape), plain(targ)
     pred = plain(pred).movedim(axis, -1) if pred.ndim > 2 else plain(pred)
-    has_values = targ.is_floating_point()
+    has_values = targ.is_floating_point() or targ.ndim > 2
     if pred.shape[:2] != targ.shape[:2] or (has_values and pred.numel() != targ.numel()):
         raise ValueError(
             f"The output has shape {given} and the per-step target {tuple(targ.shape)}. The model must give "
@@ -61,6 +61,7 @@ class MaskedLoss(nn.Module):
     def forward(self, pred: Tensor, targ: Tensor) -> Tensor:
         pred, targ = in_step(pred, targ, self.axis)
         real = is_labelled(targ)
+        targ = targ.to(torch.promote_types(pred.dtype, torch.float32)) if pred.ndim == targ.ndim else targ
         if (also_ignored := getattr(self.loss, "ignore_index", IGNORE_INDEX)) != IGNORE_INDEX:
             real &= targ != also_ignored
         pred = torch.where(real if real.ndim == pred.ndim else real[..., None], pred, 0)

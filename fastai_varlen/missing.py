@@ -5,12 +5,16 @@
 # %% ../nbs/missing.ipynb #2b53ae7b
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .core import Padded, plain
+from .datasets import field_lists
 from .draws import describe_item
+from .sources import source_of
 
 # %% auto #0
 __all__ = ['fill_missing']
@@ -53,3 +57,19 @@ def fill_missing(
         else:
             channel[gaps] = channel[steps].mean()
     return filled
+
+# %% ../nbs/missing.ipynb #8c1772e1
+def keeps_nan(dl: Any, field: int) -> bool:
+    'Did the user choose `nan="keep"` for that field?'
+    sources = [source_of(one) for one in field_lists(getattr(dl, "dataset", None))]
+    return field < len(sources) and getattr(sources[field], "nan", None) == "keep"
+
+
+def check_finite(batch: Padded, describe: Callable[[int], str]) -> None:
+    "Raise if a real step is NaN or infinite. `SeqBlock` does so earlier, but plain datasets have no block."
+    bad = (~plain(batch.data).isfinite() & batch.data_mask).flatten(1).any(1)
+    if bad.any():
+        raise ValueError(
+            f"There is a NaN or an infinite value in {describe(int(bad.nonzero()[0]))}. Mend the data, or choose a "
+            'way to fill gaps, as with `SeqBlock(nan="linear")` or `fill_missing`.'
+        )

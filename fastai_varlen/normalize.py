@@ -5,7 +5,7 @@
 # %% ../nbs/normalize.ipynb #d2c79579
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .batchwise import PaddedTransform, as_padded
 from .core import Padded, plain
-from .datasets import field_lists
-from .sources import source_of
+from .missing import check_finite, keeps_nan
 from .survey import input_shapers, survey
 
 # %% auto #0
@@ -50,22 +49,6 @@ class MaskedStats:
         "The standard deviation, or 1 for a constant channel, so that it is safe to divide by."
         std = self.var.sqrt()
         return torch.where(std > 1e-12 * self.mean.abs(), std, 1)
-
-# %% ../nbs/normalize.ipynb #2f49222c
-def keeps_nan(dl: Any, field: int) -> bool:
-    'Did the user choose `nan="keep"` for that field?'
-    sources = [source_of(one) for one in field_lists(dl.dataset)]
-    return field < len(sources) and getattr(sources[field], "nan", None) == "keep"
-
-
-def check_finite(batch: Padded, describe: Callable[[int], str]) -> None:
-    "Raise if a real step is NaN or infinite. `SeqBlock` does so earlier, but plain datasets have no block."
-    bad = (~plain(batch.data).isfinite() & batch.data_mask).flatten(1).any(1)
-    if bad.any():
-        raise ValueError(
-            f"There is a NaN or an infinite value in {describe(int(bad.nonzero()[0]))}. Mend the data, or choose a "
-            'way to fill gaps, as with `SeqBlock(nan="linear")` or `fill_missing`.'
-        )
 
 # %% ../nbs/normalize.ipynb #d756494f
 def training_stats(

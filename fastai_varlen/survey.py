@@ -19,16 +19,21 @@ from .fields import Collator, fields_of
 from .planned import PlannedDL
 from .routing import ShapeFields
 from .sequence_dl import SequenceDL
+from .shaping import Shaper
 
 # %% auto #0
 __all__ = ['with_lengths', 'input_shapers', 'survey']
 
 # %% ../nbs/survey.ipynb #f27b5555
+def _shapers(tfm: Any) -> list[Any]:
+    if isinstance(tfm, ShapeFields):
+        return [*tfm.blocks.values(), *tfm.overrides, tfm.default]
+    return [tfm] if isinstance(tfm, Shaper) else []
+
+
 def _giving_lens(tfm: Any) -> Any:
-    if not isinstance(tfm, Collator):
-        return tfm
-    tfm = copy.deepcopy(tfm)
-    for shaper in [*tfm.blocks.values(), *tfm.overrides, tfm.default] if isinstance(tfm, ShapeFields) else [tfm]:
+    tfm = copy.deepcopy(tfm) if _shapers(tfm) else tfm
+    for shaper in _shapers(tfm):
         shaper.with_lens = True
     return tfm
 
@@ -38,7 +43,7 @@ def with_lengths(dl: Any) -> Any:
     if isinstance(dl, SequenceDL):
         return dl.lending_lens()
     tfms = list(dl.before_batch.fs) if isinstance(dl, TfmdDL) else []
-    if all(getattr(tfm, "with_lens", False) for tfm in tfms if isinstance(tfm, Collator)):
+    if all(shaper.with_lens for tfm in tfms for shaper in _shapers(tfm)):
         return dl
     clone = dl.new(before_batch=Pipeline([_giving_lens(tfm) for tfm in tfms]))
     if len(clone.dataset):

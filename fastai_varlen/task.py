@@ -15,8 +15,10 @@ from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFl
 from torch import Tensor
 
 from .batchwise import as_padded
-from .core import Padded, plain
+from .core import Padded, TensorSteps, TensorTranscript, plain
+from .ctc import CTCLoss
 from .datasets import field_lists
+from .losses import is_labelled
 from .survey import survey
 
 # %% auto #0
@@ -34,7 +36,7 @@ class Task:
         self.dls = dls
         batches = [batch for batch, _ in survey(dls.train, 4)]
         if not batches:
-            raise ValueError("The training set has no items to size a model by. Pass a model and a `loss_func`.")
+            raise ValueError("The training set has no items. Check the source and the splitter.")
         self.n_inp = getattr(dls, "n_inp", max(len(batches[0]) - 1, 1))
         self.inputs, self.targets = batches[0][: self.n_inp], batches[0][self.n_inp :]
 
@@ -53,7 +55,11 @@ class Task:
     def y(self) -> Tensor:
         "A few targets."
         y = self.targets[0] if len(self.targets) == 1 else None
-        y = y.data if isinstance(y, Padded) else y
+        if isinstance(y, Padded):
+            raise ValueError(
+                "The target is padded like an input, so its padding would count in the loss. Use `SeqTargetBlock`, "
+                "or make each target a `TensorSteps`."
+            )
         if not isinstance(y, Tensor):
             raise ValueError(
                 "A loss and an output size can be inferred only for a single target that is a tensor. Give the items "
@@ -74,6 +80,16 @@ class Task:
         lists = field_lists(self.dls.train.dataset)
         tfms = lists[field].tfms.fs if field < len(lists) else ()
         return next((found for tfm in reversed(tfms) if (found := getattr(tfm, name, None)) is not None), None)
+
+    @property
+    def per_step(self) -> bool:
+        "Is the target a sequence?"
+        return len(self.targets) == 1 and isinstance(self.targets[0], TensorSteps)
+
+    @property
+    def aligned(self) -> bool:
+        "Has the target a step for each step of the input?"
+        return self.per_step and not isinstance(self.targets[0], TensorTranscript)
 
     @property
     def has_tokens(self) -> bool:
@@ -97,11 +113,17 @@ class Task:
 
     @cached_property
     def n_out(self) -> int:
-        if not _is_whole(self.y) or self.y.ndim > 1:
-            return math.prod(self.y.shape[1:])
+        if not self._has_classes:
+            return math.prod(self.y.shape[1 + self.per_step :])
+        blank = self.per_step and not self.aligned
         if (vocab := self._block_setting(self.n_inp, "vocab")) is not None:
-            return len(vocab)
-        return (not self.has_tokens and get_c(self.dls)) or max(int(y.max()) for y in self._real_values(-1)) + 1
+            return len(vocab) + blank
+        known = 0 if self.has_tokens else get_c(self.dls)  # a vocabulary beside tokens may be theirs
+        return (known or max(int(y.max()) for y in self._real_values(-1)) + 1) + blank
+
+    @property
+    def _has_classes(self) -> bool:
+        return _is_whole(self.y) and self.y.ndim == 1 + self.per_step
 
     @cached_property
     def loss_func(self) -> Any:
@@ -109,7 +131,9 @@ class Task:
             return loss
         if (loss := getattr(self.dls.train.dataset, "loss_func", None)) is not None:
             return loss
-        if self.y.ndim == 1 and _is_whole(self.y):
-            return CrossEntropyLossFlat()
-        multi_hot = self.y.ndim == 2 and all(((y == 0) | (y == 1)).all() for y in self._real_values(-1))
+        if self._has_classes:
+            return CTCLoss() if self.per_step and not self.aligned else CrossEntropyLossFlat()
+        multi_hot = self.y.ndim == 2 + self.per_step and all(
+            ((y == 0) | (y == 1) | ~is_labelled(y)).all() for y in self._real_values(-1)
+        )
         return BCEWithLogitsLossFlat() if multi_hot else MSELossFlat()
