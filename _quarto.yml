@@ -7,7 +7,6 @@ format:
     html-math-method: mathml
     css: styles.css
     toc: true
-  commonmark: default
 
 website:
   navbar:
@@ -15,5 +14,8 @@ website:
     search: true
   sidebar:
     style: floating
+    collapse-level: 1
+
+filters: [source-links.lua]
 
 metadata-files: [nbdev.yml, sidebar.yml]
