@@ -1357,6 +1357,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_varlen/transforms.py'),
                                           'fastai_varlen.transforms.Interpolate.real_steps': ( 'transforms.html#interpolate.real_steps',
                                                                                                'fastai_varlen/transforms.py'),
+                                          'fastai_varlen.transforms.Interpolate.shape': ( 'transforms.html#interpolate.shape',
+                                                                                          'fastai_varlen/transforms.py'),
                                           'fastai_varlen.transforms.Interpolate.widths': ( 'transforms.html#interpolate.widths',
                                                                                            'fastai_varlen/transforms.py'),
                                           'fastai_varlen.transforms.PadBatch': ('transforms.html#padbatch', 'fastai_varlen/transforms.py'),

@@ -76,7 +76,7 @@ def seq_learner(
     n_out: int | None = None,  # Outputs for each item or step; `None` reads it from `dls`
     y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
     normalize: bool | None = None,  # Standardise the input inside the model? `None`: if it is built here
-    form: str = "data",  # What a sequence reaches `forward` as: see `VarLenCallback`
+    form: str = "data",  # [What the input reaches `forward` as](feed.ipynb), such as `"jagged"` or `"kwargs"`
     loss_func: Any = None,  # `None` reads it from `dls`
     cbs: Any = None,  # Callbacks. `VarLenCallback` is added unless one is among them
     **kwargs: Any,  # For `Learner`: `metrics`, `lr`, `wd`, `opt_func` and so on
@@ -85,6 +85,8 @@ def seq_learner(
     given = {name: value for name, value in (("n_out", n_out), ("y_range", y_range)) if value is not None}
     config = {**(config or {}), **given}
     task = Task(dls)
+    if form != "data" and (not isinstance(model, nn.Module) or isinstance(inner_model(model), SeqModel)):
+        raise ValueError(f'The built-in models take padded data. For `form="{form}"`, pass your own module as `model`.')
     if not isinstance(model, nn.Module):
         model = _build("cnn" if model is None else model, task, config)
         normalized = any(isinstance(tfm, SeqNormalize) for tfm in _tfms(dls.train, "after_batch"))

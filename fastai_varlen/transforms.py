@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import TensorImage
 from torch import Tensor
 
 from .core import IGNORE_INDEX, Dim
@@ -155,7 +156,7 @@ def resample(x: Any, axis: int, size: int, mode: str = "linear") -> Any:
 
 # %% ../nbs/transforms.ipynb #f974467d
 class Interpolate(Shaper):
-    "Stretch or squeeze each item to one size. Integer fields take the nearest step, and never blend."
+    "Stretch or squeeze each item to one size. Integer fields other than a `TensorImage` take the nearest step."
 
     def __init__(
         self,
@@ -182,6 +183,14 @@ class Interpolate(Shaper):
 
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         return lens * 0 + widths
+
+    def shape(self, values: Any, kind: type = Tensor, places: Any = 0.5, with_lens: bool = False) -> Any:
+        if not issubclass(kind, TensorImage) or not _is_whole(values[0]):
+            return super().shape(values, kind, places, with_lens)
+        # fastai's pixels are still bytes here, but they are amounts and not labels
+        shaped = super().shape([image.float() for image in values], kind, places, with_lens)
+        pixels = (shaped.data if with_lens else shaped).round().to(values[0].dtype)
+        return shaped.with_data(pixels) if with_lens else pixels
 
     def fill(self, batch: Any, rows: Rows) -> None:
         for row, item in enumerate(rows.arrays):

@@ -8,9 +8,9 @@ from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.transforms import IndexSplitter, Normalize
 from fastai.interpret import ClassificationInterpretation
 from fastai.learner import load_learner
+from fastai.losses import CrossEntropyLossFlat
 from fastai.torch_core import TensorImage
-from fastai.vision.augment import Resize
-from fastai.vision.data import ImageBlock
+from fastai.vision.all import ImageBlock, MaskBlock, Resize
 from PIL import Image
 from torch import nn
 
@@ -143,3 +143,25 @@ def test_images_without_a_transform_are_told_the_axes():
     dblock = DataBlock((ImageBlock, CategoryBlock), dl_type=BucketDL, get_x=Sizes(picture), get_y=Sizes(shape_name))
     with pytest.raises(ValueError, match=r"dim=\(1, 2\)"):
         dblock.dataloaders(range(24), bs=4)
+
+
+def regions(size):
+    return np.ones(size, np.uint8)
+
+
+def test_segmentation_masks_are_padded_with_their_own_value_and_come_back_whole():
+    dblock = DataBlock(
+        (ImageBlock, MaskBlock(["off", "on"])),
+        dl_type=BucketDL,
+        get_x=Sizes(picture),
+        get_y=Sizes(regions),
+        splitter=IndexSplitter(range(16, 24)),
+    )
+    pads = [PadBatch(dim=AXES, fields=0), PadBatch(255, dim=(0, 1), fields=1)]
+    dls = dblock.dataloaders(range(24), bs=4, before_batch=pads)
+    loss = CrossEntropyLossFlat(axis=1, ignore_index=255)
+    learn = quiet(seq_learner(dls, nn.Conv2d(3, 2, 1), loss_func=loss))
+    learn.fit(1)
+    preds, targets = learn.get_preds()
+    assert [tuple(pred.shape[1:]) for pred in preds] == [tuple(target.shape) for target in targets] == VALID
+    assert learn.predict(3)[0].shape == SIZES[3]

@@ -1,0 +1,85 @@
+"""`collate` on plain dicts, beside `tensordict.collate` on the same samples as TensorDicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tensordict
+import torch
+from tensordict import TensorDict
+
+from benchmarks.data import heavy_tail
+from benchmarks.harness import Table, alternate
+from fastai_varlen.all import collate, plan_batches
+
+BS = 64
+LENS = heavy_tail(8192)
+
+
+def one_sequence(n: int) -> dict[str, Any]:
+    return {"x": torch.randn(n)}
+
+
+def tokens(n: int) -> dict[str, Any]:
+    return {"ids": torch.randint(1000, (n,)), "labels": torch.randint(9, (n,)), "score": torch.rand(())}
+
+
+def cloud(n: int) -> dict[str, Any]:
+    return {"points": torch.randn(n, 3), "normals": torch.randn(n, 3), "label": torch.randint(9, ())}
+
+
+def mixed(n: int) -> dict[str, Any]:
+    return {"text": tokens(n), "cloud": cloud(n // 2 + 1)}
+
+
+CASES: dict[str, tuple[Callable[[int], dict[str, Any]], dict[str, Any]]] = {
+    "One padded entry and its mask": (one_sequence, {"pad_keys": {"x": 0}, "mask_key": "mask"}),
+    "Ids and labels padded, their masks, a score": (
+        tokens,
+        {"pad_keys": {"ids": 0, "labels": -100}, "mask_key": "mask"},
+    ),
+    "Two jagged entries and a label": (cloud, {"nested_keys": ["points", "normals"]}),
+    "The last two together, in nested dicts": (
+        mixed,
+        {
+            "pad_keys": {("text", "ids"): 0, ("text", "labels"): -100},
+            "nested_keys": [("cloud", "points"), ("cloud", "normals")],
+            "mask_key": "mask",
+        },
+    ),
+}
+
+
+def collate_all(func: Callable[..., Any], batches: list[list[Any]], options: dict[str, Any]) -> None:
+    for batch in batches:
+        func(batch, **options)
+
+
+def compare(name: str, bucketed: bool) -> dict[str, str]:
+    make, options = CASES[name]
+    plan = plan_batches(LENS, BS, shuffle=True, mix=None if bucketed else 1)
+    dicts = [[make(n) for n in LENS[batch].tolist()] for batch in plan]
+    tensordicts = [[TensorDict(sample) for sample in batch] for batch in dicts]
+    seconds = alternate(
+        {
+            "ours": partial(collate_all, collate, dicts, options),
+            "peer": partial(collate_all, tensordict.collate, tensordicts, options),
+        }
+    )
+    return {
+        "Sample": name,
+        "Batches": "Bucketed" if bucketed else "Random",
+        "Ours, µs a sample": f"{seconds['ours'] / len(LENS) * 1e6:.1f}",
+        "tensordict, µs a sample": f"{seconds['peer'] / len(LENS) * 1e6:.1f}",
+        "Speed-up": f"{seconds['peer'] / seconds['ours']:.1f}×",
+    }
+
+
+def run() -> list[Table]:
+    method = (
+        f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a batch, on one thread. `collate` gets plain dicts, and "
+        "`tensordict.collate` the same tensors as TensorDicts, whose making is not timed. Medians of five turns each."
+    )
+    return [Table("Collating dicts", method, [compare(name, bucketed) for name in CASES for bucketed in (True, False)])]
