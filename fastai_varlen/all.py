@@ -16,6 +16,15 @@ from .augment import TimeCrop, TimeStretch
 from .batchwise import PaddedTransform
 from .blocks import SeqBlock
 from .callback import VarLenCallback
+from .collab.data import RankingDataLoaders
+from .collab.evaluation import FullEvalDL, SampledEvalDL
+from .collab.history import HistoryDL
+from .collab.interactions import Interactions
+from .collab.learner import ranking_learner, recommend
+from .collab.load import NegSampleDL, UserDL
+from .collab.metrics import HitAtK, MRRAtK, NDCGAtK, PrecisionAtK, RankingMetric, RecallAtK
+from .collab.models import BPRLoss, RankingBCELoss, RankingDot
+from .collab.sampler import NegativeSampler
 from .core import IGNORE_INDEX, Padded, TensorLens, TensorSeq, TensorSteps, TensorTranscript, lens_to_mask
 from .ctc import CTCLoss
 from .data import SeqDataLoaders

@@ -223,7 +223,7 @@ class _Rules:
         _require(not len(empty) and not list(empty), "A clone on no items, as `export` makes, still has batches.")
         for name, value in own_settings(empty).items():
             _require(
-                dl.n < 8 or not (isinstance(value, list) or getattr(value, "ndim", 0)) or len(value) != dl.n,
+                dl.n < 8 or not (isinstance(value, list) or getattr(value, "ndim", False)) or len(value) != dl.n,
                 f"`{name}` has an entry for each item, and would reach test sets and exports. Add it to `per_dataset`.",
             )
 
