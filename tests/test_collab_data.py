@@ -36,7 +36,7 @@ def table(text, **kwargs):
     ],
 )
 def test_any_hashable_ids_come_back(ids):
-    data = Interactions.from_df(pd.DataFrame({"u": ids, "i": ids[::-1]}, index=[7, 7, 1]))
+    data = Interactions.from_df(pd.DataFrame({"u": ids, "i": ids[::-1]}, index=[7, 7, 1]), user_col="u", item_col="i")
     assert set(pairs_of(data)) == set(zip(ids, ids[::-1])) and data.n_users == 3
     users = data.catalog.users
     assert users.decode(users.encode(ids)) == list(ids)
@@ -83,7 +83,8 @@ def test_times_sort_as_times(times):
         ("u,i\n1,2", {"user_col": "i"}, "both users and items"),
         ("u,i\n", {}, "no rows"),
         ("u,i\n1,2\n2,\n", {}, "'i' has no id in 1 row.*position 1"),
-        ("u,i\n1,2\nu,i\n", {}, "repeats the header"),
+        ("u,t,i\n1,2024-01-05,2", {}, "Pass `item_col=`"),
+        ("rating,u,i\n4.5,1,2", {}, "Pass `user_col=`"),
         ("u,i\n1e17,2", {}, "too large to be exact"),
         ("u,i,t\n1,2,01/02/2024", {"time_col": "t"}, "'01/02/2024' at position 0.*pd.to_datetime"),
         ("u,i,t\n1,2,", {"time_col": "t"}, "needs a time"),
@@ -100,9 +101,13 @@ def test_a_bad_table_is_named(text, kwargs, message):
 
 
 def test_doubtful_spellings_are_reported():
-    for ids in (["a", " a"], [1, "1"]):
-        with pytest.warns(UserWarning, match="count as two ids"):
+    for ids in (["a", " a"], [1, "1"], ["a b", "a\xa0b"], ["\xe9", "e\u0301"]):
+        with pytest.warns(UserWarning, match="count as two values"):
             assert Interactions.from_df(pd.DataFrame({"u": ids, "i": 0})).n_users == 2
+    with pytest.warns(UserWarning, match="repeats the header"):
+        Interactions.from_df(table("u,i\n1,2\nu,i\n"))
+    with pytest.warns(UserWarning, match="'genre' holds both 'war' and 'war '"):
+        Interactions.from_df(table("u,i\n1,2\n1,3"), item_features=table("i,genre\n2,war\n3,war \n"))
     with pytest.warns(UserWarning, match="'price' is text, such as '1,5'"):
         Interactions.from_df(table("u,i\n1,2"), item_features=table("i;price\n2;1,5", sep=";"))
 

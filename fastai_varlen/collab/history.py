@@ -119,7 +119,7 @@ class HistoryDL(BucketDL):
         histories = [items.decode(row[row < len(items)]) for row in rows[:max_n]]
         return L(list(zip(histories, *(items.decode(y[:max_n]) for y in targets))))
 
-    def show_batch(self, b: Any = None, max_n: int = 9, show: bool = True) -> pd.DataFrame | None:
+    def show_batch(self, b: Any = None, max_n: int = 9, show: bool = True) -> Any:  # type: ignore[override]
         "Show a batch as a table of ids, or with `show=False` return the table."
         rows = self.decode_batch(self.one_batch() if b is None else b, max_n)
         return show_rows(rows, ["history", "next"][: len(rows[0])], show)

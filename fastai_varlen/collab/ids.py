@@ -5,6 +5,8 @@
 # %% ../../nbs/collab/ids.ipynb #00107f45
 from __future__ import annotations
 
+import re
+import unicodedata
 import warnings
 from collections.abc import Hashable
 from functools import cached_property
@@ -34,9 +36,26 @@ def shown(value: Any) -> str:
     return repr(value.item() if isinstance(value, np.number | np.str_) else value)
 
 
+_UNSEEN = re.compile(r"[\s\x00-\x1f\u200b\ufeff]+")
+
+
 def _spelling(one: Any) -> Any:
-    "Equal for ids that a person would take for the same."
-    return str(one).strip().removesuffix(".0") if isinstance(one, str | int | float | np.number) else one
+    if not isinstance(one, str | int | float | np.number):
+        return one
+    return _UNSEEN.sub(" ", unicodedata.normalize("NFKC", str(one))).strip().removesuffix(".0")
+
+
+def warn_of_lookalikes(values: list[Any], name: Hashable) -> None:
+    "Report two of the distinct `values` that a person would take for the same."
+    first: dict[Any, Any] = {}
+    for one in values:
+        if (other := first.setdefault(_spelling(one), one)) is not one:
+            warnings.warn(
+                f"{name!r} holds both {shown(other)} and {shown(one)}, which count as two values. If they are one, "
+                "clean the column, as with `.astype(str).str.strip()`.",
+                stacklevel=5,
+            )
+            return
 
 
 def _check_values(values: pd.Index, name: Hashable) -> None:
@@ -44,17 +63,11 @@ def _check_values(values: pd.Index, name: Hashable) -> None:
         raise ValueError(f"The ids in {name!r} are floats too large to be exact. Read them with `dtype=str`.")
     if values.dtype.kind != "O":
         return
-    first: dict[Any, Any] = {}
-    for one in values.tolist():
-        if (spelling := _spelling(one)) in ("", name) and isinstance(one, str):
-            raise ValueError(f"{name!r} holds the id {one!r}, so a row is blank or repeats the header. Remove it.")
-        if (other := first.setdefault(spelling, one)) is not one:
-            warnings.warn(
-                f"{name!r} holds both {shown(other)} and {shown(one)}, which count as two ids. If they are one, clean "
-                "the column, as with `.astype(str).str.strip()`.",
-                stacklevel=5,
-            )
-            return
+    if "" in values:
+        raise ValueError(f"{name!r} is blank in some rows. Drop them.")
+    if isinstance(name, str) and name in values:
+        warnings.warn(f"{name!r} holds its own name as an id. If a row repeats the header, drop it.", stacklevel=5)
+    warn_of_lookalikes(values.tolist(), name)
 
 # %% ../../nbs/collab/ids.ipynb #2ff7c5d8
 class Ids:

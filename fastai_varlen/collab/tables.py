@@ -15,7 +15,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from .ids import Ids, as_index, shown
+from .ids import Ids, as_index, shown, warn_of_lookalikes
 
 # %% auto #0
 __all__ = ['FeatureTable']
@@ -24,13 +24,22 @@ __all__ = ['FeatureTable']
 _MISREAD = "If the file was misread, check `sep=`, `skiprows=` and `index_col=` of `pd.read_csv`."
 
 
+def _could_be_ids(column: pd.Series) -> bool:
+    "Is it neither nameless, nor times, nor measurements?"
+    if str(column.name).startswith("Unnamed: ") or column.dtype.kind in "mM":
+        return False
+    if column.dtype.kind == "f":
+        return not (column % 1 > 0).any()
+    return not column.head(20).astype(str).str.match(r"\d{4}-\d\d-\d\d($|[ T])").any()
+
+
 def column_of(df: pd.DataFrame, name: Hashable, argument: str, place: int | None = None) -> pd.Series:
     "The column `name`, or without a name the one at `place`."
     if not isinstance(df, pd.DataFrame):
         raise TypeError(f"Expected a DataFrame, not a {type(df).__name__}. Load a file with `pd.read_csv` first.")
     columns = df.columns.tolist()
     if name is None and place is not None:
-        if len(columns) < 2 or str(columns[place]).startswith("Unnamed: "):
+        if len(columns) < 2 or not _could_be_ids(df.iloc[:, place]):
             raise ValueError(f"Cannot tell the user and the item among {columns}. Pass `{argument}=`. {_MISREAD}")
         name = columns[place]
     if columns.count(name) != 1:
@@ -97,11 +106,11 @@ def _category_codes(column: pd.Series) -> NDArray:
             f"The feature {column.name!r} holds several values in a cell. Give each its own 0/1 column."
         ) from error
     if not isinstance(column.dtype, pd.CategoricalDtype) and len(values):
-        text = pd.Series(values).astype(str)
-        if text.str.fullmatch(r"\W*\d[\d\s.,:/'T+-]*\W*").mean() > 0.5 or text.str.strip().duplicated().any():
+        warn_of_lookalikes(values.tolist(), column.name)
+        if pd.Series(values).astype(str).str.fullmatch(r"\W*\d[\d\s.,:/'T+-]*\W*").mean() > 0.5:
             warnings.warn(
                 f"The feature {column.name!r} is text, such as {shown(values[0])}, so each spelling is a category. "
-                'Convert numbers and dates, strip stray spaces, or confirm it with `.astype("category")`.',
+                'Convert it to numbers or dates, or confirm it with `.astype("category")`.',
                 stacklevel=5,
             )
     return codes + 1
