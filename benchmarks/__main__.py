@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import json
 import os
 import platform
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from importlib.metadata import version
-from multiprocessing import get_context, set_start_method
+from multiprocessing import get_context
 from pathlib import Path
 
 import pandas as pd
 
+from benchmarks.harness import measure
 from benchmarks.page import RESULTS
 
 FOLDER = Path(__file__).parent
@@ -28,14 +27,6 @@ def machine() -> str:
     cpu = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
     software = ", ".join(f"{name} {version(name)}" for name in ("torch", "fastai", "numpy"))
     return f"{cpu}, {os.cpu_count()} cores, {platform.system()}, Python {platform.python_version()}, {software}"
-
-
-def measure(name: str) -> list[dict]:
-    import torch
-
-    torch.set_num_threads(1)
-    set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # the platform's usual workers
-    return [asdict(table) for table in importlib.import_module(f"benchmarks.bench_{name}").run()]
 
 
 def main() -> None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import gc
+import importlib
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from multiprocessing import set_start_method
 
 
 @dataclass
@@ -36,3 +39,12 @@ def memory_mb(kind: str = "VmHWM") -> float:
     """This process's peak (`VmHWM`), resident (`VmRSS`) or anonymous (`RssAnon`) memory. Linux only."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(kind)) / 1024
+
+
+def measure(name: str) -> list[dict]:
+    """Run one benchmark. A spawned process cannot import `__main__.py`, so this lives here."""
+    import torch
+
+    torch.set_num_threads(1)
+    set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)  # the platform's usual workers
+    return [asdict(table) for table in importlib.import_module(f"benchmarks.bench_{name}").run()]
