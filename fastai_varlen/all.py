@@ -62,6 +62,8 @@ from .structured import collate
 from .targets import SeqTargetBlock
 from .testing import check_loader
 from .transforms import Interpolate, PadBatch, RepeatPad
+from .tune import find_budget
+from .widths import choose_widths
 
 # %% ../nbs/all.ipynb #a7078997
 # nbdev lists only what a module defines, and this one defines nothing

@@ -5,6 +5,7 @@
 # %% ../nbs/load.ipynb #1a42dfeb
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from .datasets import field_lists, keep_items
 from .dictbatch import DictBatch
 from .draws import DrawScope
 from .fields import fields_of
-from .lengths import Ints
+from .lengths import Ints, check_count
 from .packing import bounds_by_area
 from .plan import Batching, Plan, item_costs, warn_unused_bs
 from .sequence_dl import SequenceDL
@@ -33,6 +34,7 @@ from fastai_varlen.sources import (
     lens_of_split,
     source_of,
 )
+from .widths import choose_widths
 
 # %% auto #0
 __all__ = ['BucketDL']
@@ -60,10 +62,14 @@ class BucketDL(SequenceDL):
         seed: int | None = None,  # `None` takes one from Python's `random`, which `set_seed` governs
         max_bs: int | None = None,  # Bound on items
         cost: Callable[[Ints], Any] | None = None,  # Rising cost of one item at each width, which the budget then sums
+        n_widths: int | None = None,  # Pad to at most this many [widths](widths.ipynb), as `torch.compile` likes
         **kwargs: Any,  # `with_lens`, and those of `TfmdDL`: `shuffle`, `num_workers`, `before_batch` and so on
     ):
         self.lens, self.length_func, self.cost = lens, length_func, cost
         self.budget, self.mix, self.max_bs, self._lens_given = budget, mix, max_bs, lens is not None
+        self.n_widths, self.widths = n_widths, kwargs.pop("_widths", {})
+        if n_widths is not None:
+            check_count("n_widths", n_widths)
         Batching(bs, budget, max_bs, mix=mix)  # checks the settings before any scan
         if "_origin" not in kwargs:
             warn_unused_bs(kwargs.get("batch_size") or bs, budget)
@@ -80,6 +86,22 @@ class BucketDL(SequenceDL):
         self.field_lens = self._measure() if self.n else {}
         lens = list(self.field_lens.values()) or [np.arange(0)]
         self.lens = lens[0] if len(lens) == 1 else _longest(lens)
+        if self.n_widths and self.n and not self.widths:
+            self._snap_to({})
+            self.widths = {at: self._choose_widths(at, shaper) for at, shaper in self.input_shapers().items()}
+        self._snap_to(self.widths)
+
+    def _choose_widths(self, at: int, shaper: Any) -> tuple[int, ...]:
+        if isinstance(shaper.dim, tuple):
+            raise ValueError(f"`n_widths` is for one time axis, and {shaper} has several. Give it `multiple_of=`.")
+        widths = shaper.widths(lens_after(self.after_item.fs, self.field_lens[at], 0 if self.training else 1))
+        return choose_widths(widths, self.n_widths or 1, cost=self.cost)
+
+    def _snap_to(self, widths: dict[int, tuple[int, ...]]) -> None:
+        if widths != (shared := self.shaper).snap_to:
+            ours = copy.copy(shared)
+            ours.snap_to = widths
+            self.before_batch.fs = self.before_batch.fs.map(lambda tfm: ours if tfm is shared else tfm)
 
     def input_shapers(self) -> dict[int, Any]:
         "The transform of each field whose length the plan follows."
@@ -152,7 +174,7 @@ class BucketDL(SequenceDL):
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.bs, self.budget, self.max_bs, self.shuffle, self.mix, self.drop_last)
+        return Batching(self.bs, self.budget, self.max_bs, self.shuffle, self.mix, self.drop_last, bool(self.widths))
 
     def field_widths(self) -> list[Ints]:
         "For each input field, the width that the model sees for each item by itself, after every transform."
@@ -221,6 +243,9 @@ class BucketDL(SequenceDL):
         return batch
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        if not self._lens_given and (cls is None or issubclass(cls, BucketDL)):
+        buckets = cls is None or issubclass(cls, BucketDL)
+        if buckets and not self._lens_given:
             kwargs.setdefault("lens", None)  # what was measured reaches a clone through `once`
+        if buckets and kwargs.get("n_widths", self.n_widths) == self.n_widths:
+            kwargs["_widths"] = self.widths
         return super().new(dataset, cls, **kwargs)

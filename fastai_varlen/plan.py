@@ -124,6 +124,7 @@ class Batching:
     shuffle: bool = False
     mix: float | None = None
     drop_last: bool = False
+    few_widths: bool = False  # Do costs take few values? Then breaking ties is mixing enough for `mix=None`
 
     def __post_init__(self) -> None:
         if self.budget is None:
@@ -174,6 +175,7 @@ class Batching:
         if mixes:
             rng.shuffle(order)  # breaks ties at random
         order = sort_by_cost(costs, order)
+        mixes = mixes and not (self.few_widths and self.mix is None)
 
         def mix_within(part: Ints, bounds: Ints) -> None:
             phase = (np.random.default_rng(seed).random() + epoch * _GOLDEN_STEP) % 1

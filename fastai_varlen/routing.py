@@ -5,6 +5,7 @@
 # %% ../nbs/routing.ipynb #fb24498d
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ def _block_pads(dataset: Any) -> dict[int, Any]:
 # %% ../nbs/routing.ipynb #2acfeaae
 class ShapeFields(Collator):
     "Shape each sequence with the user's transform, or else its block's, or else `default`."
+
+    snap_to: Mapping[int, Sequence[int]] = {}  # The widths that the loader has chosen, by position
 
     def __init__(
         self,
@@ -55,7 +58,11 @@ class ShapeFields(Collator):
         chosen = {at: pad for at, pad in self.blocks.items() if at < len(kinds)} | chosen
         has_input = any(not issubclass(kinds[at], TensorSteps) for at in chosen)
         rest = [at for at in self.default.places(kinds) if not has_input or is_sequence_type(kinds[at])]
-        return follow_inputs(dict.fromkeys(rest, self.default) | chosen, kinds)
+        chosen = dict.fromkeys(rest, self.default) | chosen
+        for at in self.snap_to.keys() & chosen.keys():
+            chosen[at] = copy.copy(chosen[at])  # the user's transform may serve other loaders
+            chosen[at].snap_to = self.snap_to[at]
+        return follow_inputs(chosen, kinds)
 
     @property
     def with_lens(self) -> bool:
