@@ -104,6 +104,8 @@ def seq_learner(
     if asked_for(model):
         _warn_if_text_is_padded(dls.train)
     loss_func = task.loss_func if loss_func is None else loss_func
+    if task.per_step and not task.aligned and _is_stock_loss(loss_func):
+        raise ValueError(f"{loss_func} cannot take a transcript and its lengths. Use our `CTCLoss`, the default.")
     if task.aligned:
         loss_func = MaskedLoss(loss_func) if _is_stock_loss(loss_func) else loss_func
         cbs.append(StepMetrics())

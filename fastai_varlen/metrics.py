@@ -5,6 +5,7 @@
 # %% ../nbs/metrics.ipynb #ca817e2a
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,12 @@ class OnRealSteps(Metric):
     def __call__(self, pred: Tensor, targ: Tensor) -> Any:
         "The value for one batch."
         return (self.metric if callable(self.metric) else self.metric.func)(*self._steps(pred, targ, -1))
+
+    def __getstate__(self) -> dict[str, Any]:
+        metric = copy.copy(self.metric)
+        if isinstance(metric, AccumMetric):
+            metric.reset()  # it holds every step of the validation set
+        return {"metric": metric}
 
     def reset(self) -> None:
         self.metric.reset()

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,22 @@ from .transforms import check_choice
 __all__ = ['ToSteps', 'SeqTargetBlock']
 
 # %% ../nbs/targets.ipynb #1a203a49
+class _Ids:
+    "fastai stops decoding at the first value that has a `show`, and ids must go on to become labels."
+
+    @property
+    def show(self) -> Any:
+        raise AttributeError("Label ids do not show themselves. Decode them with the loader first.")
+
+
+class TensorStepIds(_Ids, TensorSteps):
+    pass
+
+
+class TensorTranscriptIds(_Ids, TensorTranscript):
+    pass
+
+
 class StepLabels(list):
     "The label of each step, which draws itself as a coloured strip."
 
@@ -97,7 +114,7 @@ class ToSteps(SeqSource):
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         if items is None or not len(items):
             return
-        describe = lambda idx: describe_source(items, idx)  # noqa: E731
+        describe = partial(describe_source, items)
         self.is_text = isinstance(load_named(items.__getitem__, 0, describe), str)
         labels: set[Any] = set()
         self.has_values, self.is_multi_hot = False, True
@@ -129,8 +146,9 @@ class ToSteps(SeqSource):
                 f"The target of {describe_item()} has shape {steps.shape}, but others have {self.step_shape} at each "
                 "step. If time is their last axis, pass `SeqTargetBlock(dim=-1)`."
             )
-        encoded = self._values(steps) if self.has_values else self._ids(steps)
-        return torch.from_numpy(encoded).as_subclass(TensorSteps if self.aligned else TensorTranscript)
+        if self.has_values:
+            return torch.from_numpy(self._values(steps)).as_subclass(TensorSteps)
+        return torch.from_numpy(self._ids(steps)).as_subclass(TensorStepIds if self.aligned else TensorTranscriptIds)
 
     def _values(self, steps: NDArray) -> NDArray:
         values = np.where(pd.isna(steps), np.nan, steps).astype(np.float32, order="C")

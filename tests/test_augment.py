@@ -9,6 +9,7 @@ from fastai_varlen.all import (
     BucketDL,
     ChannelMask,
     PadBatch,
+    SeqBlock,
     SeqDataLoaders,
     SeqTargetBlock,
     TimeCrop,
@@ -16,7 +17,7 @@ from fastai_varlen.all import (
     TimeStretch,
     seq_learner,
 )
-from tests.toys import LENGTHS, quiet
+from tests.toys import LENGTHS, quiet, toy_dls
 
 RAMPS = [np.arange(1.0, n + 1) * np.ones((8, 1)) for n in LENGTHS]
 SPLITS = (range(40), range(40, 60))
@@ -82,11 +83,14 @@ def test_targets_stay_in_step(dim):
     assert np.isfinite(learn.recorder.values).all()
 
 
+class TrainingSet(list):
+    split_idx = 0
+
+
 @pytest.mark.parametrize("kind", [BucketDL, TfmdDL])
 def test_plain_arrays_follow_the_loaders_time_axis(kind):
-    samples = [(np.ones((n, 3), "float32"), 0) for n in (10, 20)]
-    dl = kind(samples, 2, True, 0, after_item=TimeCrop(max_len=5), before_batch=PadBatch(dim=0))
-    dl.dataset = type("Training", (list,), {"split_idx": 0})(samples) if kind is TfmdDL else dl.dataset
+    samples = TrainingSet((np.ones((n, 3), "float32"), 0) for n in (10, 20))
+    dl = kind(samples, 2, shuffle=True, after_item=TimeCrop(max_len=5), before_batch=PadBatch(dim=0))
     assert dl.one_batch()[0].shape == (2, 5, 3)
 
 
@@ -132,7 +136,7 @@ def test_masks_fill_with_the_items_own_mean_and_obey_p():
         (lambda: TimeStretch(2, 1), "the smaller first"),
         (lambda: loaders([np.arange(n) for n in LENGTHS], batch_tfms=TimeMask()).one_batch(), "token id as `value=`"),
         (lambda: loaders([np.ones(n) for n in LENGTHS], batch_tfms=ChannelMask()).one_batch(), "only a time axis"),
-        (lambda: loaders(dim=(0, 1), item_tfms=TimeCrop()).one_batch(), "needs one time axis"),
+        (lambda: toy_dls(SeqBlock(dim=(0, 1)), item_tfms=TimeCrop()).one_batch(), "needs one time axis"),
     ],
 )
 def test_bad_arguments_say_what_to_do(call, message):

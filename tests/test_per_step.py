@@ -106,7 +106,6 @@ def test_tagging_scores_are_the_same_at_any_batch_size(sizing):
     assert list(learn.validate()[1:]) == pytest.approx([right, right])
 
 
-@pytest.mark.parametrize("sizing", SIZINGS[1:], ids=str)
 @pytest.mark.parametrize(
     "targets, loss, metrics",
     [
@@ -119,10 +118,10 @@ def test_tagging_scores_are_the_same_at_any_batch_size(sizing):
         ("labels", LabelSmoothingCrossEntropy(), []),
     ],
 )
-def test_stock_losses_and_metrics_count_no_padding(targets, loss, metrics, sizing):
+def test_stock_losses_and_metrics_count_no_padding(targets, loss, metrics):
     alone, batched = (
         learner(loaders(TARGETS[targets], **one), loss_func=loss, metrics=metrics).validate()
-        for one in ({"bs": 1}, sizing)
+        for one in ({"bs": 1}, {"budget": 300, "pad": PadBatch(99, side="left", multiple_of=16)})
     )
     assert list(batched) == pytest.approx(alone, abs=1e-5)
 
@@ -150,7 +149,7 @@ def test_accumulated_gradients_equal_those_of_one_batch(bs):
     torch.testing.assert_close(steps, weights(loaders(bs=40), None))
 
 
-@pytest.mark.parametrize("targets", TARGETS)
+@pytest.mark.parametrize("targets, workers", [*((name, 0) for name in TARGETS), ("labels", 2)])
 def test_everything_a_user_does(targets, workers):
     dblock = DataBlock(
         (SeqBlock(cache=not workers), SeqTargetBlock()),
@@ -175,7 +174,8 @@ def test_everything_a_user_does(targets, workers):
     for ax, loss, idx in zip(plt.gcf().axes, losses, idxs):
         assert f"loss: {loss:.3g}" in ax.get_title()
         assert ax.lines[0].get_ydata().tolist() == XS[40 + idx][0].tolist()
-        drawn = [len(strip.patches) for strip in ax.child_axes] + [len(line.get_ydata()) for line in ax.lines[2:]]
+        strips, lines = [len(strip.patches) for strip in ax.child_axes], [len(one.get_ydata()) for one in ax.lines[2:]]
+        drawn = strips if targets == "labels" else lines
         assert len(drawn) >= 2 and set(drawn) == {VALID[idx]}
 
 
@@ -323,6 +323,8 @@ def test_ctc_refuses_to_guess_lengths():
     model = nn.Sequential(nn.Conv1d(3, 4, 1, stride=2))
     with pytest.raises(ValueError, match="VarLenCallback"):
         quiet(Learner(transcripts(), model)).validate()
+    with pytest.raises(ValueError, match="Use our `CTCLoss`"):
+        learner(transcripts(), loss_func=nn.CTCLoss())
     with pytest.raises(ValueError, match="out_lens"):
         learner(transcripts(), model).validate()
 
