@@ -131,7 +131,7 @@ class PlannedDL(TfmdDL):
             if sample is not None:
                 samples.append(sample)
                 kept.append(key)
-            elif not self.training or "get_idxs" in vars(self):
+            elif not self.training or self.frozen:
                 raise ValueError(
                     f"A transform skipped {self.describe(idx)} outside training, which would shift the predictions "
                     "onto other items. Remove it from the source instead."
@@ -150,6 +150,11 @@ class PlannedDL(TfmdDL):
     def items_per_batch(self) -> int:
         "The size of a batch in the default `plan` and `cut`. Override it if `bs` counts something other than items."
         return self.bs
+
+    @property
+    def frozen(self) -> bool:
+        "Has a caller imposed the order, as `get_preds` does before it joins the batches?"
+        return "get_idxs" in vars(self)
 
     @property
     def in_memory(self) -> bool:

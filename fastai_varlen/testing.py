@@ -111,7 +111,7 @@ class _Rules:
 
     def shuffling(self) -> None:
         dl = self.fresh()
-        if dl.shuffle and len(dl.epoch_plan()) > 3 and "get_idxs" not in vars(dl):
+        if dl.shuffle and len(dl.epoch_plan()) > 3 and not dl.frozen:
             first, *later = (self.order(dl, epoch) for epoch in range(8))
             _require(
                 not all(_equal(first, one) for one in later),

@@ -114,7 +114,8 @@ def test_a_learner_finds_each_users_taste(kwargs):
 
 @pytest.mark.parametrize("kwargs", [{}, {"val_n_neg": 5}, FEATURES], ids=["full", "sampled", "features"])
 def test_results_do_not_depend_on_the_batches(kwargs, workers):
-    learn = learner(valid_pct=0.3, **kwargs)
+    dls = RankingDataLoaders.from_df(tastes().sample(200, random_state=0), valid_pct=0.5, **kwargs)
+    learn = quiet(ranking_learner(dls))
     nn.init.normal_(learn.model.users.own.weight)
     small = learn.dls.valid.new(bs=50, shuffle=True, num_workers=workers)
     np.testing.assert_allclose(learn.validate(dl=small), learn.validate(), 1e-5)

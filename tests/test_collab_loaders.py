@@ -116,19 +116,27 @@ def test_sampled_candidates_are_distinct_and_fixed(workers):
     df = pd.DataFrame([(u, (u + t) % 10, t) for u in range(50) for t in range(3)], columns=["user", "film", "t"])
     train, valid = Interactions.from_df(df, time_col="t").split("leave_one_out")
     dl, seen = SampledEvalDL(valid, n_neg=4, seed=0), films_of(train, valid)
-    rows = decoded(dl)
+    rows = sorted(decoded(dl))
     assert all(len(set(negatives) - seen[user]) == len(negatives) == 4 for user, _, negatives in rows)
     assert len({tuple(negatives) for user, _, negatives in rows if user % 10 == 0}) > 1
-    assert decoded(dl) == sorted(decoded(dl.new(bs=35, epoch=5, shuffle=True, num_workers=workers))) == rows
+    assert sorted(decoded(dl)) == sorted(decoded(dl.new(bs=35, epoch=5, shuffle=True, num_workers=workers))) == rows
     labels = dl.one_batch()[2]
     assert HitAtK(1)(torch.zeros_like(labels), labels).mean() == 0
+
+
+def test_sampled_batches_stay_within_bs_and_are_padded_only_for_get_preds():
+    dl = SampledEvalDL(Interactions.from_df(watched()), 40, n_neg=5)
+    frozen = dl.new(get_idxs=dl.get_idxs().copy)
+    assert all(labels.numel() <= 40 for *_, labels in (*dl, *frozen)) and decoded(dl) == decoded(frozen)
+    assert sum(labels.isnan().sum() for *_, labels in dl) < 10
+    assert {labels.shape[1] for *_, labels in frozen} == {5 + 11}
 
 
 def test_too_few_unseen_items_are_reported_and_all_used():
     train, valid, _ = parts()
     with pytest.warns(UserWarning, match="fewer than 39 unseen"):
         dl = SampledEvalDL(valid, n_neg=39)
-    assert [(u, set(p), set(n)) for u, p, n in decoded(dl)] == [
+    assert [(u, set(p), set(n)) for u, p, n in sorted(decoded(dl))] == [
         (u, set(p), set(n)) for u, p, n in decoded(FullEvalDL(valid))
     ]
 

@@ -84,6 +84,7 @@ class RankingDataLoaders(DataLoaders):
             raise ValueError("`valid_col` replaces `split`, `valid_pct` and `test_pct`. Pass one or the others.")
         else:
             train, *held_out = data.split_by(as_flags(column_of(df, valid_col, "valid_col")))
+        del data  # its memory is better spent on the samplers
         for part, name, share in zip(held_out, ("validation", "test"), (valid_pct, test_pct)):
             if share and not len(part):
                 raise ValueError(f"No user has an interaction to spare for {name}. Check the columns and the split.")

@@ -18,6 +18,7 @@ from .load import sampler_for
 from .rows import InteractionDL, UserRows
 from ..draws import DrawScope
 from ..lengths import Ints, check_count
+from ..plan import Batching, Plan
 
 # %% auto #0
 __all__ = ['FullEvalDL', 'SampledEvalDL']
@@ -27,7 +28,7 @@ EVAL_PAIRS = 2**18
 
 
 class CandidatesDL(InteractionDL):
-    "A row of `width` candidates for each user."
+    "A row of up to `width` candidates for each user."
 
     n_inp = 2
     width: int
@@ -95,7 +96,8 @@ class SampledEvalDL(CandidatesDL):
 
     def prepare_dataset(self) -> None:
         super().prepare_dataset()
-        self.width = int(self.n_positives.max(initial=0)) + self.n_neg
+        self.widths = self.n_positives + self.n_neg
+        self.width = int(self.widths.max(initial=1))
         self.sampler = self.once((self.dist, self.alpha), lambda: sampler_for(self.dataset.data, self.dist, self.alpha))
         self.sampler.check(self.dataset.users)
         short = np.flatnonzero(self.sampler.n_unseen(self.dataset.users) < self.n_neg)
@@ -106,9 +108,18 @@ class SampledEvalDL(CandidatesDL):
                 stacklevel=4,
             )
 
+    def plan(self, epoch: int) -> Any:
+        if self.frozen:
+            return super().plan(epoch)
+        return Batching(budget=self.bs, shuffle=self.shuffle).plan(self.widths, self.seed, epoch)
+
+    def batch_costs(self, plan: Plan) -> NDArray:
+        return plan.sizes * (self.width if self.frozen else plan.maxima(self.widths))
+
     def fetch(self, idxs: Ints) -> tuple[Any, ...]:
         catalog, users = self.dataset.catalog, self.dataset.users[idxs]
-        items, labels = np.full((len(users), self.width), -1), np.zeros((len(users), self.width), np.float32)
+        shape = len(users), self.width if self.frozen else self.widths[idxs].max()
+        items, labels = np.full(shape, -1), np.zeros(shape, np.float32)
         hashes = DrawScope(self.seed, 0, users).hashes("candidates", len(users))
         items[:, : self.n_neg] = self.sampler.draw_distinct(users, hashes, self.n_neg)
         rows, positives = self.positives.of_users(users)

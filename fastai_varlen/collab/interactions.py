@@ -32,7 +32,9 @@ def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 def run_starts(counts: NDArray) -> Ints:
     "Where each run of that many entries starts, and where the last one ends."
-    return np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+    starts = np.zeros(len(counts) + 1, np.int64)
+    starts[1:] = counts
+    return starts.cumsum(out=starts)
 
 
 def places_in_runs(counts: NDArray) -> Ints:

@@ -27,7 +27,7 @@ __all__ = ['NegSampleDL', 'UserDL']
 def sampler_for(data: Interactions, dist: str, alpha: float) -> NegativeSampler:
     "A sampler that avoids `data` and the parts of the split before it, but no later part."
     parts = (*data.earlier, data)
-    users, items = (np.concatenate([getattr(part, name) for part in parts]) for name in ("user_codes", "item_codes"))
+    users, items = (np.concatenate(codes) for codes in zip(*((part.user_codes, part.item_codes) for part in parts)))
     describe = data.catalog.users.describe
     return NegativeSampler(users, items, n_items=data.n_items, dist=dist, alpha=alpha, describe=describe)
 

@@ -34,6 +34,15 @@ def _as_codes(values: Any, name: str) -> NDArray:
     return codes if codes.size and codes.dtype != np.uint64 else codes.astype(np.int64)
 
 
+def _distinct_pairs(users: NDArray, items: NDArray, n_items: int) -> Ints:
+    "Sorted, with one integer for each."
+    pairs, is_new = np.multiply(users, n_items, dtype=np.int64), np.ones(len(users), bool)
+    pairs += items
+    pairs.sort()
+    is_new[1:] = pairs[1:] != pairs[:-1]
+    return pairs if is_new.all() else pairs[is_new]
+
+
 def _first_distinct(draws: Ints, n: int) -> Ints:
     "The first `n` distinct values of each row, and -1 where there are fewer."
     width = draws.shape[1]
@@ -86,9 +95,7 @@ class NegativeSampler:
         self.n_items, self.dist, self.alpha, self.describe = int(n_items or needed), dist, alpha, describe
         self._blank = int(users.max()) + 1 if len(users) else 0  # stands for every user without interactions
         self._line = _Line(self._weights(items))
-        pairs = users.astype(np.int64) * self.n_items + items
-        pairs.sort()
-        self._cut_out(pairs[np.diff(pairs, prepend=-1) > 0])
+        self._cut_out(_distinct_pairs(users, items, self.n_items))
 
     def _weights(self, items: NDArray) -> Ints:
         "At least 1, so that an item without interactions comes up only when a user has seen all the others."
@@ -108,12 +115,13 @@ class NegativeSampler:
         if n_users * self.n_items <= _MAX_TABLE:
             self._table = np.zeros(n_users * self.n_items, bool)
             self._table[pairs] = True
-        cut = run_starts(line.weights[self._seen])
+        cut = np.arange(len(pairs) + 1) if line.even else run_starts(line.weights[self._seen])
         self._origins = np.arange(n_users + 1) * line.length - cut[self._starts]
         self._lengths = np.diff(self._origins)
-        pairs //= self.n_items
-        pairs *= line.length
-        pairs += line.bounds[self._seen]
+        if not line.even:  # from each pair to its place on the lines, without a copy
+            pairs //= self.n_items
+            pairs *= line.length
+            pairs += line.bounds[self._seen]
         self._marks, self._cut = np.subtract(pairs, cut[:-1], out=pairs), None if line.even else cut
 
     def n_unseen(self, users: Any) -> Ints:
