@@ -7,11 +7,17 @@ __all__ = []
 
 # %% ../nbs/all.ipynb #8bf28387
 from .audio.block import AudioBlock
+from .audio.cache import WindowCache
 from .audio.core import TensorAudio, TensorMel
+from .audio.data import WindowDataLoaders
 from .audio.decoder import AudioFileError
 from .audio.files import get_audio_files, read_header
+from .audio.loader import WindowBlock, WindowDL
 from .audio.mel import MelSpec
+from .audio.plots import play_audio, show_scores, show_windows
+from .audio.predict import aggregate_windows, predict_recordings
 from .audio.read import read_audio
+from .audio.windows import audio_windows
 from .augment import TimeCrop, TimeStretch
 from .batchwise import PaddedTransform
 from .blocks import SeqBlock
@@ -58,6 +64,7 @@ from .report import batch_report
 from .seqlist import SeqList
 from .sequence_dl import SequenceDL
 from .shaping import Shaper
+from .splitters import GroupSplitter
 from .structured import collate
 from .targets import SeqTargetBlock
 from .testing import check_loader

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .columns import LiveColumn, dataset_columns, load_named
 from .core import Padded, TensorLens
+from .datasets import field_lists
 from .dictbatch import DictBatch, DictItem, DictList, split_batch
 from .entries import is_dict
 from .fields import columns_of, fields_of, like_sample
@@ -23,6 +24,7 @@ from .lengths import Ints
 from .planned import PlannedDL
 from .routing import ShapeFields, is_text_padder, with_shape_fields
 from .show import as_drawable
+from .sources import source_of
 
 # %% auto #0
 __all__ = ['SequenceDL']
@@ -185,9 +187,15 @@ class SequenceDL(PlannedDL):
 
     def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> Any:
         if not any(isinstance(field, DictBatch | DictList) for field in fields_of(b)):
-            return super()._decode_batch(b, max_n, full)
+            return super()._decode_batch(b, max_n, full).map(self._with_axes)
         samples = split_batch(b, max_n).map(self.before_batch.decode).map(self.after_item.decode)
         return samples.map(getcallable(self.dataset, "decode"), full=full)
+
+    def _with_axes(self, sample: Any) -> Any:
+        for source, field in zip(map(source_of, field_lists(self.dataset)), fields_of(sample)):
+            if source is not None:
+                source.with_axes(field)
+        return sample
 
     def _pre_show_batch(self, b: Any, max_n: int = 9) -> tuple[Any, Any, Any]:
         bare = isinstance(b, Tensor | Padded | DictBatch)

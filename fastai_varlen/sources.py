@@ -32,6 +32,10 @@ class SeqSource(Transform):
         "The length that each of `inputs` will have, if that is cheaper than loading it. Otherwise `None`."
         return None
 
+    def with_axes(self, item: Any) -> Any:
+        "Set on a decoded item what a batch does not keep and a plot needs, such as a sample rate."
+        return item
+
     def stored_dtype(self, ragged: Any) -> Any:
         "If this transform does nothing to the items of `ragged` but convert them, the dtype. Otherwise `None`."
         return None

@@ -5,7 +5,6 @@
 # %% ../../nbs/audio/block.ipynb #63893565
 from __future__ import annotations
 
-import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,8 @@ import numpy as np
 from fastai.data.block import TransformBlock
 from torch import Tensor
 
-from .files import AudioHeader, read_header
+from .core import TensorAudio, TensorMel
+from .files import read_header
 from .mel import MelSpec
 from .read import as_audio, at_rate, read_audio
 from ..blocks import pad_on_axis
@@ -27,21 +27,9 @@ from ..shaping import Shaper
 from ..sources import SeqSource
 
 # %% auto #0
-__all__ = ['LoadAudio', 'AudioBlock']
+__all__ = ['AudioSource', 'LoadAudio', 'AudioBlock']
 
 # %% ../../nbs/audio/block.ipynb #b3e76bf1
-def rate_for(sr: int | None, spec: Any) -> int | None:
-    "The rate that `sr` and `spec` agree on, if either gives one."
-    if spec is not None and not isinstance(spec, MelSpec):
-        raise TypeError(f"`spec` must be a `MelSpec`, such as `MelSpec(32_000)`, not {spec!r}. Or use `item_tfms`.")
-    if sr is None:
-        return None if spec is None else spec.sr
-    check_count("sr", sr)
-    if spec is not None and spec.sr != sr:
-        raise ValueError(f"`sr={sr}` contradicts `MelSpec({spec.sr})`. Give one rate.")
-    return int(sr)
-
-
 def usual_rate(rates: Iterable[int]) -> int:
     "The commonest of `rates`, with a warning if they differ."
     counts = Counter(int(rate) for rate in rates if rate)
@@ -53,8 +41,32 @@ def usual_rate(rates: Iterable[int]) -> int:
     return sr
 
 # %% ../../nbs/audio/block.ipynb #9e4d7cee
-class LoadAudio(SeqSource):
-    "Read a path as mono audio, or as its spectrogram. It carries the settings of its `AudioBlock`."
+class AudioSource(SeqSource):
+    "The base of type transforms that give mono audio at one rate, or its spectrogram."
+
+    sr: Any  # Until set-up, `None` if neither argument gives it
+
+    def __init__(self, sr: int | None, spec: MelSpec | None, pad: Shaper | None = None):
+        if spec is not None and not isinstance(spec, MelSpec):
+            raise TypeError(f"`spec` must be a `MelSpec`, such as `MelSpec(32_000)`, not {spec!r}. Or use `item_tfms`.")
+        if sr is not None:
+            check_count("sr", sr)
+            if spec is not None and spec.sr != sr:
+                raise ValueError(f"`sr={sr}` contradicts `MelSpec({spec.sr})`. Give one rate.")
+        self.sr, self.spec, self.pad = (sr and int(sr)) or (spec and spec.sr), spec, pad_on_axis(pad, None)
+        if self.pad.dim != -1:
+            raise ValueError(f"Audio has time on its last axis, so {self.pad} cannot pad it. Leave out `dim`.")
+
+    def with_axes(self, item: Any) -> Any:
+        if isinstance(item, TensorAudio):
+            item.sr = self.sr
+        elif isinstance(item, TensorMel) and self.spec is not None:
+            item.spec = self.spec
+        return item
+
+# %% ../../nbs/audio/block.ipynb #d2530687
+class LoadAudio(AudioSource):
+    "Read a whole recording. It carries the settings of its `AudioBlock`."
 
     input_types = (str, PathLike)
     skips_empty = True
@@ -62,28 +74,26 @@ class LoadAudio(SeqSource):
     def __init__(
         self, sr: int | None = None, *, spec: MelSpec | None = None, pad: Shaper | None = None, cache: bool = False
     ):
-        self.sr, self.spec, self.pad, self.cache = rate_for(sr, spec), spec, pad_on_axis(pad, None), cache
-        if self.pad.dim != -1:
-            raise ValueError(f"Audio has time on its last axis, so {self.pad} cannot pad it. Leave out `dim`.")
+        if not isinstance(cache, bool):
+            raise TypeError(f"`cache` is True or False here, not {cache!r}. For a folder, use `WindowBlock`.")
+        super().__init__(sr, spec, pad)
+        self.cache = cache
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         if self.sr is None and len(train := getattr(items, "train", ())):
-            self.sr = usual_rate(header.sr for header in _headers(train))
+            self.sr = usual_rate(read_header(path).sr for path in train)
 
     def known_lens(self, inputs: Iterator[Any]) -> Any:
-        lens = np.array([frames and at_rate(frames, sr, self.sr or sr) for frames, sr, _ in _headers(inputs)], np.int64)
+        headers = map(read_header, inputs)
+        lens = np.array([one.frames and at_rate(one.frames, one.sr, self.sr or one.sr) for one in headers], np.int64)
         return lens if self.spec is None else self.spec.out_lens(lens)
 
     def __call__(self, path: Any, split_idx: int | None = None) -> Tensor:
-        if isinstance(path, str | PathLike) and os.path.isfile(path) and not os.path.getsize(path):
-            audio = as_audio(np.empty((1, 0), np.float32), self.sr or 1)  # fastai tries an item before any is skipped
-        else:
-            audio = read_audio(path, self.sr)
+        # fastai tries an item before the empty ones are skipped
+        audio = (
+            read_audio(path, self.sr) if read_header(path).frames else as_audio(np.empty((1, 0), np.float32), self.sr)
+        )
         return audio if self.spec is None else self.spec(audio[0])
-
-# %% ../../nbs/audio/block.ipynb #d2530687
-def _headers(paths: Iterable[Any]) -> Iterator[AudioHeader]:
-    return (read_header(os.path.expanduser(path) if isinstance(path, str | PathLike) else path) for path in paths)
 
 # %% ../../nbs/audio/block.ipynb #67dccc44
 def AudioBlock(

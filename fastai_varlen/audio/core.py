@@ -64,16 +64,18 @@ class TensorMel(TensorSeq):
     "A mel spectrogram `(..., n_mels, frames)`, as `MelSpec` makes it."
 
     spec: Any = None  # The `MelSpec`, if known
+    secs: float | None = None  # How long a resized spectrogram lasts, if known
 
     def show(self, ctx: Any = None, title: str | None = None, figsize: Any = None, **kwargs: Any) -> Any:
         "Draw the spectrogram, with axes of time and frequency."
         ax, spec, (bands, frames) = one_axis(ctx, figsize), self.spec, self.shape[-2:]
+        secs = frames * spec.frame_secs if spec is not None and spec.size is None else self.secs
         if self.numel():
-            image = plain(self).detach().cpu().float().reshape(-1, bands, frames).mean(0)
-            extent = (0, frames if spec is None else frames * spec.frame_secs, 0, bands)
+            image = plain(self).detach().cpu().float().reshape(-1, bands, frames).mean(0).numpy()
+            extent = (0, secs or frames, 0, bands)
             ax.imshow(image, **{"aspect": "auto", "origin": "lower", "cmap": "magma", "extent": extent, **kwargs})
         if spec is None:
             return _label(ax, title, xlabel="frames", ylabel="mel band")
         ticks, places = spec.khz_ticks()
         ax.set_yticks(places * bands, [f"{tick:g}" for tick in ticks])
-        return _label(ax, title, xlabel="seconds", ylabel="kHz")
+        return _label(ax, title, xlabel="seconds" if secs else "frames", ylabel="kHz")

@@ -66,14 +66,18 @@ def _last_page_start(path: Any) -> int:
     return max(min(ends[-2:]), 0) if len(ends) > 1 else 0
 
 
-def _open(path: Any) -> _Stream:
+def existing_file(path: Any) -> str:
     if not isinstance(path, str | PathLike):
-        raise TypeError(f"A recording is given by its path, not by a {type(path).__name__}.")
-    if not os.path.isfile(path):
+        raise TypeError(f"A recording is given by its path, not by a {type(path).__name__}: {path!r:.80}")
+    if not os.path.isfile(path := os.path.expanduser(path)):
         raise AudioFileError(path, "it is a folder" if os.path.isdir(path) else "there is no such file")
+    return path
+
+
+def _open(path: str) -> _Stream:
     try:
-        with _no_stderr() if os.fspath(path).lower().endswith(".mp3") else nullcontext():
-            return _Stream(os.fspath(path) if os.name == "nt" else os.fsencode(path))
+        with _no_stderr() if path.lower().endswith(".mp3") else nullcontext():
+            return _Stream(path if os.name == "nt" else os.fsencode(path))
     except sf.LibsndfileError as error:
         reason = "it is damaged, or not WAV, FLAC, OGG, MP3 or AIFF" if os.path.getsize(path) else "it is empty"
         raise AudioFileError(path, reason if os.access(path, os.R_OK) else "permission is denied") from error
@@ -83,7 +87,8 @@ class Decoder:
     "A recording, read forwards from one place."
 
     def __init__(self, path: str | PathLike):
-        self.path, self.file = path, _open(path)
+        self.path = existing_file(path)
+        self.file = _open(self.path)
         self.frames, self.sr, self.channels = self.file.frames, self.file.samplerate, self.file.channels
         self.knows_length = self.frames != _UNKNOWN_LENGTH
         self.at, self.ended = 0, False

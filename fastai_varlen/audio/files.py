@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fastcore.foundation import L
 
-from .decoder import AudioFileError, Decoder
+from .decoder import AudioFileError, Decoder, existing_file
 
 # %% auto #0
 __all__ = ['get_audio_files', 'AudioHeader', 'read_header']
@@ -24,7 +26,7 @@ _EXTENSIONS = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif"
 
 def _walk(top: Path, recurse: bool) -> Iterable[Path]:
     "The audio files under `top`, each once. Links wait until all real paths are seen, and so never loop."
-    seen, real, links = set(), [top], []
+    seen, real, links = set(), [top], list[Path]()
     while real or links:
         path = real.pop() if real else links.pop()
         if (target := os.path.realpath(path)) in seen:
@@ -59,16 +61,45 @@ class AudioHeader(NamedTuple):
     frames: int  # Samples in each channel
     sr: int  # Samples a second; 0 for a file of no bytes
     channels: int
+    cut_short: bool = False  # Is `frames` less than the header claims?
 
 # %% ../../nbs/audio/files.ipynb #f4bbd2f4
 _MAX_SECS = 10 * 24 * 3600
 _DENSE = 100  # More samples than this in a byte are either silence or a false header
 _ALWAYS_PLAUSIBLE = 2**24
+_STREAMED_BYTES = 2**31 - 2**16  # A recorder that cannot know a WAV's size writes at least this
+
+
+def file_stamp(path: Any) -> tuple[str, tuple[int, ...]]:
+    "The path, and numbers that change with the file: its size and its date come first."
+    stat = os.stat(path := existing_file(path))
+    return path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def _holds_half(audio: Decoder) -> bool:
     audio.move_to(audio.frames // 2)
     return audio.read(1).size > 0
+
+
+def _lacks_data(audio: Decoder) -> bool:
+    "libsndfile corrects the length of a WAV that was cut off, and says so only in its log."
+    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", audio.file.extra_info, re.MULTILINE)
+    return sizes is not None and int(sizes[2]) < int(sizes[1]) < _STREAMED_BYTES
+
+
+@lru_cache(2**17)
+def _header(path: str, stamp: tuple[int, ...], verify: bool) -> AudioHeader:
+    if not (size := stamp[0]):
+        return AudioHeader(0, 0, 0)
+    with Decoder(path) as audio:
+        frames, sr = audio.frames, audio.sr
+        if verify or not audio.knows_length:
+            frames = sum(block.shape[1] for block in audio.blocks())
+        elif frames > _MAX_SECS * sr or (frames > max(_DENSE * size, _ALWAYS_PLAUSIBLE) and not _holds_half(audio)):
+            claim = f"{frames / sr / 3600:,.1f} hours at {sr} Hz in {size:,} bytes"
+            raise AudioFileError(path, f"its header claims an absurd length, {claim}")
+        cut_short = (audio.knows_length and frames < audio.frames) or _lacks_data(audio)
+        return AudioHeader(frames, sr, audio.channels, cut_short)
 
 # %% ../../nbs/audio/files.ipynb #e08502e2
 def read_header(
@@ -76,15 +107,4 @@ def read_header(
     verify: bool = False,  # Decode the file, and give the length that it really has?
 ) -> AudioHeader:
     "The length, rate and channels of a recording, or an `AudioFileError` that names it."
-    if os.path.isfile(path) and not os.path.getsize(path):
-        return AudioHeader(0, 0, 0)
-    with Decoder(path) as audio:
-        frames, sr = audio.frames, audio.sr
-        if verify or not audio.knows_length:
-            frames = sum(block.shape[1] for block in audio.blocks())
-        elif frames > _MAX_SECS * sr or (
-            frames > max(_DENSE * os.path.getsize(path), _ALWAYS_PLAUSIBLE) and not _holds_half(audio)
-        ):
-            claim = f"{frames / sr / 3600:,.1f} hours at {sr} Hz in {os.path.getsize(path):,} bytes"
-            raise AudioFileError(path, f"its header claims an absurd length, {claim}")
-        return AudioHeader(frames, sr, audio.channels)
+    return _header(*file_stamp(path), verify)

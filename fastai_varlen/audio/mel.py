@@ -17,8 +17,10 @@ from torch import Tensor
 
 from .core import TensorAudio, TensorMel
 from ..core import Padded, TensorSeq, TensorSteps, lens_to_mask, plain
+from ..datasets import field_lists
 from ..fields import fields_of, like_sample
 from ..lengths import check_count
+from ..sources import source_of
 
 # %% auto #0
 __all__ = ['MelSpec']
@@ -41,7 +43,7 @@ def _weights(sr: int, n_fft: int, n_mels: int, f_min: float, f_max: float, devic
     bins = np.fft.rfftfreq(n_fft, 1 / sr)
     filters = [np.interp(bins, edges[at : at + 3], [0, 2 / (edges[at + 2] - edges[at]), 0]) for at in range(n_mels)]
     with torch.inference_mode(False):
-        return torch.hann_window(n_fft, device=device), torch.from_numpy(np.float32(filters)).to(device)
+        return torch.hann_window(n_fft, device=device), torch.from_numpy(np.array(filters, np.float32)).to(device)
 
 
 def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
@@ -99,11 +101,25 @@ class MelSpec(Transform):
             fields[at] = self._of_padded(fields[at]) if isinstance(fields[at], Padded) else self._of(fields[at])
         return like_sample(x, fields)
 
+    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        # A batch does not know its rate, so ask the block
+        for source in map(source_of, field_lists(getattr(items, "dataset", None))):
+            self._check_rate(getattr(source, "sr", None))
+
+    def decode(self, x: Any, split_idx: int | None = None) -> Any:
+        for field in fields_of(x):
+            if isinstance(mel := field.data if isinstance(field, Padded) else field, TensorMel):
+                mel.spec = self
+        return x
+
+    def _check_rate(self, sr: int | None) -> None:
+        if sr not in (None, self.sr):
+            raise ValueError(f"`MelSpec({self.sr})` got audio at {sr} Hz. Read it with `sr={self.sr}`.")
+
     def _checked(self, x: Any) -> Tensor:
         if isinstance(x, TensorMel):
             raise TypeError("`MelSpec` got a spectrogram. Give it once: as `spec=`, or as an item or batch transform.")
-        if (sr := getattr(x, "sr", None)) not in (None, self.sr):
-            raise ValueError(f"`MelSpec({self.sr})` got audio at {sr} Hz. Read it with `sr={self.sr}`.")
+        self._check_rate(getattr(x, "sr", None))
         x = plain(x) if isinstance(x, Tensor) else torch.from_numpy(np.array(x))
         if not x.ndim or not x.is_floating_point():
             raise TypeError(f"`MelSpec` takes floats `(..., time)`, not {x.dtype} of shape {tuple(x.shape)}.")

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Iterator
 from os import PathLike
@@ -43,7 +42,7 @@ def _mixed_down(samples: Samples) -> Samples:
     return total[None]
 
 
-def stream(audio: Decoder, sr: int, mono: bool = True, frames: int | None = None) -> Iterator[Samples]:
+def _resampled(audio: Decoder, sr: int, mono: bool, frames: int | None) -> Iterator[Samples]:
     "The next `frames` samples of `audio`, or all, in bounded blocks at the rate `sr`."
     blocks = map(_mixed_down, audio.blocks(frames)) if mono else audio.blocks(frames)
     if sr == audio.sr:
@@ -58,8 +57,8 @@ def stream(audio: Decoder, sr: int, mono: bool = True, frames: int | None = None
     yield resampler.resample_chunk(np.empty((0, channels), np.float32), last=True).T
 
 
-def read_span(audio: Decoder, sr: int, first: int, count: int | None, mono: bool = True) -> Samples:
-    "Up to `count` samples from `first` on, both counted at the rate `sr`."
+def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mono: bool = True) -> Iterator[Samples]:
+    "Up to `count` samples from `first` on, both counted at the rate `sr`, in bounded blocks."
     start, margin = first, 0
     if sr != audio.sr:
         margin = _MARGIN * math.ceil(audio.sr / sr)
@@ -67,8 +66,10 @@ def read_span(audio: Decoder, sr: int, first: int, count: int | None, mono: bool
         start = max(first * audio.sr // sr - margin, 0) // period * period
     frames = None if count is None else at_rate(first + count, sr, audio.sr) + margin - start
     audio.move_to(start)
-    samples = joined(list(stream(audio, sr, mono, frames)), 1 if mono else audio.channels)
-    return samples[:, first - start * sr // audio.sr :][:, :count]
+    at = start * sr // audio.sr - first
+    for block in _resampled(audio, sr, mono, frames):
+        yield block[:, max(-at, 0) : None if count is None else max(count - at, 0)]
+        at += block.shape[1]
 
 
 def ends_early(audio: Decoder) -> bool:
@@ -93,12 +94,12 @@ def read_audio(
     for name, value, least in (("sr", sr, 1), ("start", start, 0), ("frames", frames, 0)):
         if value is not None:
             check_count(name, value, least)
-    with Decoder(os.path.expanduser(path) if isinstance(path, str | PathLike) else path) as audio:
+    with Decoder(path) as audio:
         if start > audio.frames:
             raise ValueError(f"`start={start}` is past the end of {path}, which has {audio.frames} samples.")
         sr = int(sr or audio.sr)
         count = None if frames is None else at_rate(int(frames), audio.sr, sr)
-        samples = read_span(audio, sr, at_rate(int(start), audio.sr, sr), count, mono)
+        blocks = list(span_blocks(audio, sr, at_rate(int(start), audio.sr, sr), count, mono))
         if ends_early(audio):
             warnings.warn(f"{path} ends before the {audio.frames} samples that its header claims.", stacklevel=2)
-    return as_audio(samples, sr)
+    return as_audio(joined(blocks, 1 if mono else audio.channels), sr)
