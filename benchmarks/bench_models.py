@@ -14,7 +14,7 @@ from benchmarks.harness import Table
 from fastai_varlen.all import SeqDataLoaders, seq_learner
 
 VOWEL_EPOCHS, VOWEL_SEEDS = 20, 3
-STUDY_EPOCHS, STUDY_SEEDS = 6, 5
+STUDY_SEEDS, STUDY_TRAIN, STUDY_TEST = 5, 640, 1000
 LR = 3e-3
 
 
@@ -59,46 +59,46 @@ def vowels() -> Table:
     )
 
 
-def tones(n: int, seed: int, tied: float) -> tuple[list[np.ndarray], np.ndarray]:
-    """Noisy sines in four classes of pitch. A share `tied` of the items has a length typical of its class."""
+def tones(n: int, seed: int, tied: bool) -> tuple[list[np.ndarray], np.ndarray]:
+    """Noisy sines in four classes of pitch. If `tied`, each class has a range of lengths to itself."""
     rng = np.random.default_rng(seed)
-    ys = rng.integers(0, 4, n)
-    length_class = np.where(rng.random(n) < tied, ys, rng.integers(0, 4, n))
-    lens = (16 * 1.6 ** (length_class + rng.random(n))).astype(int)
+    ys, unrelated = rng.integers(0, 4, (2, n))
+    lens = (16 * 1.6 ** ((ys if tied else unrelated) + rng.random(n))).astype(int)
     pitches, phases = 0.5 + 0.3 * ys, rng.uniform(0, 2 * np.pi, n)
     return [np.sin(np.arange(k) * w + phi) + rng.normal(0, 0.8, k) for k, w, phi in zip(lens, pitches, phases)], ys
 
 
+def study_scores(tied: bool, epochs: int, norm: str, mix: float | None) -> np.ndarray:
+    learner, scores = {"config": {"norm": norm, "channels": (16, 16, 32)}}, []
+    for seed in range(STUDY_SEEDS):
+        xs, ys = tones(STUDY_TRAIN + STUDY_TEST, seed, tied)
+        scores.append(train(xs, ys, STUDY_TRAIN, seed, epochs, learner, bs=32, mix=mix)[0])
+    return np.array(scores)
+
+
 def norms() -> Table:
-    rows, n_train, n_test = [], 640, 1000
-    for tied in (0, 0.8, 1):
+    rows = []
+    for tied, epochs in ((False, 6), (True, 6), (True, 18)):
         for norm in ("step", "batch"):
-            learner = {"config": {"norm": norm, "channels": (16, 16, 32)}}
-            scores = {
-                name: np.array(
-                    [
-                        train(*tones(n_train + n_test, seed, tied), n_train, seed, STUDY_EPOCHS, learner, bs=32, mix=mix)[0]
-                        for seed in range(STUDY_SEEDS)
-                    ]
-                )
-                for name, mix in (("Random batches", 1), ("Bucketed", None))
-            }
-            change = scores["Bucketed"] - scores["Random batches"]
+            random, bucketed = (study_scores(tied, epochs, norm, mix) for mix in (1, None))
+            change = bucketed - random
             rows.append(
                 {
-                    "Length tied to the label": f"{tied:.0%} of items",
+                    "Length gives the label": "yes" if tied else "no",
+                    "Epochs": str(epochs),
                     "Norm": f'`"{norm}"`',
-                    **{name: spread(values) for name, values in scores.items()},
+                    "Random batches": spread(random),
+                    "Bucketed": spread(bucketed),
                     "Change, in points": f"{change.mean():+.1f} ± {change.std(ddof=1):.1f}",
                 }
             )
     return Table(
         "What bucketing costs when length predicts the label",
-        f"Generated noisy sines in four classes of pitch, {n_train} to train on and {n_test} to test, 16 to 104 steps "
-        "long. For the given share of items, the length is in the class's own quarter of that range, on a log scale; for "
-        'the rest it is in any. `SeqCNN` with 16, 16 and 32 channels, with `StepNorm` (`"step"`, the default) or '
-        f'`MaskedBatchNorm` (`"batch"`); `bs=32`, `mix=1` or the default, and `fit_one_cycle({STUDY_EPOCHS}, {LR})`. '
-        f"Test accuracy: mean and standard deviation of {STUDY_SEEDS} seeds, paired for the change.",
+        f"Generated noisy sines in four classes of pitch, {STUDY_TRAIN} to train on and {STUDY_TEST} to test, 16 to "
+        "104 steps long. Lengths are either unrelated to the class or, in the worst case, each class has its own range "
+        'of them. `SeqCNN` with 16, 16 and 32 channels, with `StepNorm` (`"step"`, the default) or `MaskedBatchNorm` '
+        f'(`"batch"`); `bs=32`, `mix=1` or the default, and `fit_one_cycle` at {LR}. Test accuracy: mean and standard '
+        f"deviation of {STUDY_SEEDS} seeds, paired for the change.",
         rows,
     )
 

@@ -71,7 +71,7 @@ class _TimeAugment(ItemTransform):
 
 # %% ../nbs/augment.ipynb #c3b460e9
 class TimeCrop(_TimeAugment):
-    "Keep a random run of each item's steps."
+    "Keep a random run of each item's steps. To bound validation items too, give the padding transform a `max_len`."
 
     def __init__(
         self,

@@ -85,10 +85,10 @@ def load_named(load: Callable[[int], Any], idx: int, describe: Callable[[int], s
         raise
 
 
-def scan(n: int, load: Callable[[int], Any], describe: Callable[[int], str], comment: str) -> Iterator[Any]:
-    "`load` of each index, with a progress bar unless there are few."
+def scan(n: int, load: Callable[[int], Any], describe: Callable[[int], str], comment: str | None) -> Iterator[Any]:
+    "`load` of each index, with a progress bar unless there are few, or no `comment` for it."
     idxs: Any = range(n)
-    if n > 100:
+    if n > 100 and comment:
         idxs = progress_bar(idxs, leave=False)
         idxs.comment = comment
     return (load_named(load, idx, describe) for idx in idxs)
@@ -192,7 +192,7 @@ def _column(field: TfmdLists, keep_labels: bool, describe: Callable[[int], str])
         if source is not None and source.cache:
             warnings.warn(f"`cache=True` is unused: {field.tfms} may be random. Use item transforms.", stacklevel=2)
         return live
-    values = list(scan(len(field), live.item, describe, "Caching"))
+    values = list(scan(len(field), live.item, describe, None if isinstance(field.items, ColumnItems) else "Caching"))
     if source is not None:
         with DrawScope(0, 0, np.arange(len(values)), describe):
             ragged = Ragged.from_list(values, source.dim)

@@ -86,7 +86,7 @@ def _target_extent(y: Any, lead: Extent | None) -> Extent | None:
         return Extent.of(y)
     if isinstance(y, TensorTranscript):
         y = plain(y).cpu()
-        real = (~y.isnan() if y.is_floating_point() else y != IGNORE_INDEX).reshape(*y.shape[:2], -1).any(2)
+        real = (~y.isnan() if y.is_floating_point() else y != IGNORE_INDEX)[..., None].flatten(2).any(2)
         return Extent(real.sum(1), 0, "right", (y.shape[1],))
     return Extent(lead.lens, 0, lead.side, lead.widths) if lead and isinstance(y, TensorSteps) else None
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from .batchwise import PaddedTransform, as_padded
 from .core import Padded, plain
+from .lengths import check_count
 from .missing import check_finite, keeps_nan
-from .survey import input_shapers, survey
+from .survey import first_batch, input_shapers, survey
 
 # %% auto #0
 __all__ = ['MaskedStats', 'training_stats', 'SeqNormalize']
@@ -85,6 +86,8 @@ class SeqNormalize(PaddedTransform):
         self.given = None if mean is None else (torch.as_tensor(mean).float(), torch.as_tensor(std).float())
         if self.given is not None and not (self.given[1] > 0).all():
             raise ValueError(f"`std` must be above 0, not {std!r}.")
+        if max_items is not None:
+            check_count("max_items", max_items)
         self.max_items = max_items
         self.stats: dict[int, tuple[Tensor, Tensor]] = {}  # The mean and std of each input, by position
         self.copied: list[int] = []  # The inputs whose padding is made of their own steps
@@ -95,8 +98,9 @@ class SeqNormalize(PaddedTransform):
         self.copied = [at for at, shaper in shapers.items() if getattr(shaper, "mode", None) != "constant"]
         if self.given is not None or self.stats or items is None:  # a second loader must not measure again
             return
-        for batch, _ in survey(items, 8):
-            fields = [at for at in self.places(batch) if as_padded(batch[at]).data.is_floating_point()]
+        batch = first_batch(items)
+        inputs = [at for at in self.places(batch) if isinstance(batch[at], Padded | Tensor)]
+        fields = [at for at in inputs if as_padded(batch[at]).data.is_floating_point()]
         if not fields:
             raise ValueError("`SeqNormalize` found no real-valued input. Remove it, or convert the items to floats.")
         found = training_stats(items, fields, self.max_items)

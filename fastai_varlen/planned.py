@@ -37,6 +37,7 @@ class PlannedDL(TfmdDL):
     dataset: Any
     n: int
     shard: Any = None  # On a twin, this process's `Shard` of the pass
+    surveying = False  # Is this a look at training items without their augmentation, in which skips do no harm?
     _pass: Any = None  # What the workers are about to fetch
 
     def __init__(
@@ -131,7 +132,7 @@ class PlannedDL(TfmdDL):
             if sample is not None:
                 samples.append(sample)
                 kept.append(key)
-            elif not self.training or self.frozen:
+            elif not (self.training or self.surveying) or self.frozen:
                 raise ValueError(
                     f"A transform skipped {self.describe(idx)} outside training, which would shift the predictions "
                     "onto other items. Remove it from the source instead."

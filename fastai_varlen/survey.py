@@ -8,11 +8,12 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 from fastai.data.core import TfmdDL
-from fastai.torch_core import to_device
+from fastai.torch_core import find_bs, to_device
 from fasttransform import Pipeline
 
 from .fields import Collator, fields_of
@@ -22,7 +23,7 @@ from .sequence_dl import SequenceDL
 from .shaping import Shaper
 
 # %% auto #0
-__all__ = ['with_lengths', 'input_shapers', 'survey']
+__all__ = ['with_lengths', 'input_shapers', 'survey', 'first_batch']
 
 # %% ../nbs/survey.ipynb #f27b5555
 def _shapers(tfm: Any) -> list[Any]:
@@ -46,7 +47,7 @@ def with_lengths(dl: Any) -> Any:
     if all(shaper.with_lens for tfm in tfms for shaper in _shapers(tfm)):
         return dl
     clone = dl.new(before_batch=Pipeline([_giving_lens(tfm) for tfm in tfms]))
-    if len(clone.dataset):
+    if clone.n != 0:
         clone._one_pass()  # fastai copied the types of a batch without lengths
     return clone
 
@@ -64,40 +65,78 @@ def input_shapers(dl: Any) -> dict[int, Any]:
     return {at: shaper for tfm in collators for at, shaper in tfm.pick(kinds).items()}
 
 # %% ../nbs/survey.ipynb #d826b2a3
+Look = tuple[Sequence[Any], Callable[[int], str]]
+
+
 def _without_augmentation(dl: Any) -> Any:
     return dl.dataset.set_split_idx(1) if hasattr(type(dl.dataset), "set_split_idx") else nullcontext()
 
 
 def _some(n: int, max_items: int | None) -> np.ndarray:
-    return np.arange(n) if max_items is None or n <= max_items else np.random.default_rng(0).choice(n, max_items, False)
+    if max_items is None or n <= max_items:
+        return np.arange(n)
+    return np.sort(np.random.default_rng(0).choice(n, max_items, replace=False))
 
 
-def _planned_batches(dl: Any, max_items: int | None) -> Iterator[tuple[Sequence[Any], Callable[[int], str]]]:
-    idxs = np.sort(_some(dl.n, max_items))
-    if hasattr(type(dl), "costs") and dl.n:
-        idxs = idxs[np.argsort(dl.costs()[idxs], kind="stable")]
-    for batch in dl.cut(idxs) if dl.n else []:
-        yield fields_of(dl.batch_of(batch)), lambda row, batch=batch: dl.describe(batch[row])  # type: ignore[misc]
+def _name(describe: Callable[[int], str], idxs: Any, row: int) -> str:
+    return describe(idxs[row])
 
 
-def _stock_batches(dl: Any, max_items: int | None) -> Iterator[tuple[Sequence[Any], Callable[[int], str]]]:
-    if not isinstance(dl, TfmdDL):
-        yield from ((fields_of(batch), "item {} of a batch".format) for batch in dl)
-        return
-    idxs = np.sort(_some(dl.n, max_items)).tolist()
-    dl.before_iter()
+def _planned_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
+    dl, idxs = dl.twin(), _some(dl.n, max_items)
+    dl.surveying = True
+    with _without_augmentation(dl):
+        if hasattr(type(dl), "costs"):
+            idxs = idxs[np.argsort(dl.costs()[idxs], kind="stable")]
+        dl.epoch_plan()  # `fetch` may need what `prepare_epoch` makes
+        plan = dl.cut(idxs)
+    for idxs in map(np.asarray, plan):
+        with _without_augmentation(dl):
+            dl.before_iter()
+            ((batch, kept),) = dl.create_batches([(idxs, idxs, 0)])
+            if batch is None:
+                continue
+            batch = dl._finish(batch, kept, 0)
+        yield fields_of(batch), partial(_name, dl.describe, kept)
+
+
+def _indexed_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
+    idxs = _some(dl.n, max_items).tolist()
     for start in range(0, len(idxs), dl.bs):
-        loaded = [(idx, item) for idx in idxs[start : start + dl.bs] if (item := dl.do_item(idx)) is not None]
-        if loaded:
-            batch = dl.after_batch(to_device(dl.do_batch([item for _, item in loaded]), dl.device or "cpu"))
-            yield fields_of(batch), lambda row, loaded=loaded: f"item {loaded[row][0]}"  # type: ignore[misc]
+        with _without_augmentation(dl):
+            dl.before_iter()
+            items = {idx: item for idx in idxs[start : start + dl.bs] if (item := dl.do_item(idx)) is not None}
+            if not items:
+                continue
+            batch = dl.after_batch(to_device(dl.do_batch(list(items.values())), dl.device or "cpu"))
+        yield fields_of(batch), partial(_name, "item {}".format, list(items))
+
+
+def _first_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
+    seen = 0
+    for batch in dl:
+        yield fields_of(batch), "item {} of a batch".format
+        seen += find_bs(batch)
+        if max_items is not None and seen >= max_items:
+            return
 
 # %% ../nbs/survey.ipynb #f749b9ec
 def survey(
     dl: Any,  # A fastai or PyTorch loader
     max_items: int | None = None,  # Look at a fixed sample of this size; `None` is all
-) -> Iterator[tuple[Sequence[Any], Callable[[int], str]]]:
+) -> Iterator[Look]:
     "The fields of each batch, and a function that names the item in a row."
     dl = with_lengths(dl)
-    with _without_augmentation(dl):
-        yield from (_planned_batches if isinstance(dl, PlannedDL) else _stock_batches)(dl, max_items)
+    if not isinstance(dl, TfmdDL) or not dl.indexed or not dl.bs:
+        return _first_batches(dl, max_items)
+    if not dl.n:
+        return iter(())
+    return (_planned_batches if isinstance(dl, PlannedDL) else _indexed_batches)(dl, max_items)
+
+# %% ../nbs/survey.ipynb #0bc1267c
+def first_batch(dl: Any) -> Sequence[Any]:
+    "The fields of a small batch."
+    for max_items in (4, None):  # transforms may skip all of the few
+        for fields, _ in survey(dl, max_items):
+            return fields
+    raise ValueError("The training set has no items. Check the source and the splitter.")

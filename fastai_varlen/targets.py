@@ -18,7 +18,7 @@ from fastai.torch_core import TitledStr, show_title
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .columns import load_named, scan
+from .columns import ColumnItems, load_named, scan
 from .core import IGNORE_INDEX, TensorSteps, TensorTranscript, plain
 from .ctc import CTCLoss
 from .datasets import describe_source
@@ -119,7 +119,8 @@ class ToSteps(SeqSource):
         labels: set[Any] = set()
         self.has_values, self.is_multi_hot = False, True
         n_read = len(items) if self.vocab is None else 1
-        for steps in scan(n_read, lambda idx: _as_steps(items[idx], self.given_dim), describe, "Reading targets"):
+        comment = None if isinstance(items.items, ColumnItems) else "Reading targets"
+        for steps in scan(n_read, lambda idx: _as_steps(items[idx], self.given_dim), describe, comment):
             self.step_shape = self.step_shape or steps.shape[1:]
             self.has_values |= steps.ndim > 1 if self.vocab is not None else _are_values(steps)
             known = pd.unique(steps[~pd.isna(steps)]) if self.is_multi_hot or not self.has_values else ()

@@ -19,7 +19,7 @@ from .core import Padded, TensorSteps, TensorTranscript, plain
 from .ctc import CTCLoss
 from .datasets import field_lists
 from .losses import is_labelled
-from .survey import survey
+from .survey import first_batch, survey
 
 # %% auto #0
 __all__ = ['Task']
@@ -34,11 +34,9 @@ class Task:
 
     def __init__(self, dls: Any):
         self.dls = dls
-        batches = [batch for batch, _ in survey(dls.train, 4)]
-        if not batches:
-            raise ValueError("The training set has no items. Check the source and the splitter.")
-        self.n_inp = getattr(dls, "n_inp", max(len(batches[0]) - 1, 1))
-        self.inputs, self.targets = batches[0][: self.n_inp], batches[0][self.n_inp :]
+        batch = first_batch(dls.train)
+        self.n_inp = getattr(dls, "n_inp", max(len(batch) - 1, 1))
+        self.inputs, self.targets = batch[: self.n_inp], batch[self.n_inp :]
 
     @cached_property
     def x(self) -> Padded:

@@ -311,6 +311,12 @@ print(load_learner({str(tmp_path / "tagger.pkl")!r}).predict({XS[0].tolist()})[0
     assert "cab" in printed and str(tagger.predict(XS[0])[0]) in printed
 
 
+def test_an_empty_transcript_is_a_target_like_any_other():
+    alone, batched = (learner(transcripts(swapped(WORDS, 45, ""), bs=bs)).get_preds(with_loss=True) for bs in (1, 8))
+    assert len(alone[1][5]) == 0 and alone[2][5] > 0
+    torch.testing.assert_close(alone[2], batched[2])
+
+
 def test_ctc_names_an_item_that_is_too_short_for_its_target():
     words = swapped(WORDS, 45, "aaaa")
     with pytest.raises(ValueError, match="item 45 needs 7 steps, and the model gives 6"):

@@ -8,10 +8,12 @@ import torch
 from fastai.callback.mixup import MixUp
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
+from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.interpret import ClassificationInterpretation
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
+from fasttransform import ItemTransform
 from torch import nn
 
 from fastai_varlen.all import (
@@ -138,6 +140,18 @@ def test_items_of_one_size_need_no_lengths(make):
     assert learn.validate()[1] > 0.9
 
 
+def test_items_that_training_skips_do_not_stop_the_survey():
+    def only_the_longest(sample):
+        if sample[0].shape[1] < 55:
+            raise SkipItemException
+        return sample
+
+    train = BucketDL(SAMPLES[:40], 8, shuffle=True, after_item=ItemTransform(only_the_longest))
+    learn = learner(DataLoaders(train, BucketDL(SAMPLES[40:], 8)))
+    kept = np.concatenate([x for x in XS[:40] if x.shape[1] >= 55], axis=1)
+    assert learn.model.stem.mean.flatten().tolist() == pytest.approx(kept.mean(1))
+
+
 def test_interpolated_items_train():
     learn = learner(loaders(pad=Interpolate(16)), metrics=accuracy)
     learn.fit_one_cycle(4, 5e-3)
@@ -225,6 +239,7 @@ def test_pooled_values_are_the_same_alone_and_in_a_batch():
     "call, message",
     [
         (lambda: learner(loaders(), "resnet"), '"cnn", "rnn", "transformer"'),
+        (lambda: learner(loaders(), form="padded"), "Leave out `form"),
         (lambda: learner(loaders(), Peak), "an instance of"),
         (lambda: learner(loaders(), Peak(), n_out=2), "n_out would set up a built-in model"),
         (lambda: learner(loaders(), Peak(), normalize=True), "SeqNormalize"),
