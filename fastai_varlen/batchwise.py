@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from fasttransform import Transform
+from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
-from .core import Padded, TensorSeq, TensorSteps
+from .core import Padded, TensorSeq, TensorSteps, plain
 from .dictbatch import DictBatch
 from .fields import fields_of, like_sample
 
@@ -70,3 +70,44 @@ def as_padded(data: Any) -> Padded:
     dim: Any = getattr(data, "time_dim", -1)
     widths = torch.tensor(data.shape[1:], device=data.device)[list(dim) if isinstance(dim, tuple) else dim]
     return Padded.create(data, widths.expand(len(data), *widths.shape), dim)
+
+
+def without_lens(batch: Any) -> Any:
+    return like_sample(batch, [field.data if isinstance(field, Padded) else field for field in fields_of(batch)])
+
+
+def with_lens_of(before: Any, after: Any, tfm: Any, needed: bool) -> Any:
+    "`after`, which `tfm` made from the plain data of `before`, with the lengths again wherever they still hold."
+    fields = list(fields_of(after))
+    for at, (old, new) in enumerate(zip(fields_of(before), fields)):
+        if not isinstance(old, Padded):
+            continue
+        dims = old.dim if isinstance(old.dim, tuple) else (old.dim,)
+        fits = isinstance(new, Tensor) and all(-new.ndim < dim < new.ndim - 1 for dim in dims)
+        sizes = [
+            [data.shape[axis] for axis in (0, *(dim + (dim >= 0) for dim in dims))]
+            for data in [old.data, new][: 1 + fits]
+        ]
+        if fits and sizes[0] == sizes[1]:
+            fields[at] = old.with_data(new)
+        elif fits and hasattr(tfm, "out_lens"):
+            lens = torch.as_tensor(tfm.out_lens(plain(old.lens).cpu().numpy()), device=new.device)
+            fields[at] = Padded.create(new, lens, old.dim, old.side)
+        elif needed:
+            raise ValueError(
+                f"`{getattr(tfm, 'name', tfm)}` changes the batch's time axis, so its lengths no longer hold. Give it "
+                "a method `out_lens(lens)`, or subclass `PaddedTransform`, or run it on items instead."
+            )
+    return like_sample(after, fields)
+
+
+def run_beside_lens(tfms: Sequence[Any], batch: Any, split_idx: int | None, asked: bool, decode: bool = False) -> Any:
+    "Run batch transforms so that only those that expect a `Padded` see one. Did the user `ask` for lengths?"
+    for at, tfm in enumerate(tfms):
+        call = tfm.decode if decode else tfm
+        if getattr(tfm, "needs_lens", False) or (asked and isinstance(tfm, ItemTransform)):
+            batch = call(batch, split_idx=split_idx)
+        else:
+            needed = not decode and (asked or any(getattr(later, "needs_lens", False) for later in tfms[at:]))
+            batch = with_lens_of(batch, call(without_lens(batch), split_idx=split_idx), None if decode else tfm, needed)
+    return batch

@@ -63,7 +63,7 @@ class VarLenCallback(Callback):
     _lead: Any = None  # The batch's first ragged input
     _gave_steps = False  # Was the latest output in a padding-free form?
     _first_epoch = 0  # The loader's epoch at epoch 0 of the latest fit
-    _started = False
+    _started = _made_with_learner = False
 
     def __init__(
         self,
@@ -82,12 +82,15 @@ class VarLenCallback(Callback):
             return dl.lending_lens(needed)
         return with_lengths(dl) if needed and self._form is not None else dl
 
+    def _lacks_lens(self, dl: Any) -> bool:
+        return isinstance(dl, SequenceDL) and self._with_lens(dl) is not dl
+
     def _find(self, kind: type) -> Any:
         return next((cb for cb in self.cbs if isinstance(cb, kind)), None)
 
     def after_create(self) -> None:
         # `summary` and `show_results` fetch their batch before any other event
-        given = getattr(self.dls, "loaders", ())
+        given, self._made_with_learner = getattr(self.dls, "loaders", ()), True
         loaders = [self._with_lens(dl) for dl in given]
         if any(isinstance(new, SequenceDL) or new is not old for new, old in zip(loaders, given)):
             self.learn.dls = copy.copy(self.dls)
@@ -95,6 +98,8 @@ class VarLenCallback(Callback):
 
     def before_fit(self) -> None:
         self._started = False
+        if self._made_with_learner and any(self._lacks_lens(dl) for dl in getattr(self.dls, "loaders", ())):
+            self.after_create()  # `learn.dls` was replaced
         join_ranks(self.learn)
 
     def before_epoch(self) -> None:
@@ -108,10 +113,14 @@ class VarLenCallback(Callback):
             self._started, self._state_before = True, copy.copy(dl.progress)
             if dl.progress.resumed or not self.epoch:
                 self._first_epoch = max(dl.epoch - self.epoch, 0)
+            elif dl.epoch - self._first_epoch < self.epoch:  # the latest fit never got this far, so this is a new one
+                self._first_epoch = dl.epoch
         dl.set_epoch(self._first_epoch + self.epoch)
 
     def before_validate(self) -> None:
-        self.learn.dl, self._layouts = self._with_lens(self.dl), []
+        dl, self._layouts = self._with_lens(self.dl), []
+        is_train = isinstance(dl, PlannedDL) and dl.progress is vars(self.dls.train).get("progress")
+        self.learn.dl = dl.new() if is_train else dl  # validating on the training set is no epoch of it
 
     def before_batch(self) -> None:
         if self.training and not self.iter and isinstance(self.dl, PlannedDL) and (skipped := self.dl.progress.start):
@@ -145,8 +154,9 @@ class VarLenCallback(Callback):
         source = self.dls.train if isinstance(self.dl, list) else self.dl
         if any(isinstance(tfm, Collator) for tfm in getattr(getattr(source, "before_batch", None), "fs", ())):
             raise ValueError(
-                f"{need}, but this batch has no lengths. Pass `with_lens=True` to the padding transform, or "
-                "give the learner a `BucketDL` and `VarLenCallback()` when you create it."
+                f"{need}, but this batch has no lengths. On a stock loader, pass `with_lens=True` to the padding "
+                "transform. A batch transform that changes the width needs a method `out_lens(lens)`. Samples must be "
+                "tuples, as `dls.test_dl` makes them. After replacing `learn.dls`, run `learn.validate()` first."
             )
 
     def _gives_padded(self) -> bool:

@@ -17,6 +17,7 @@ from fastai.data.core import DataLoaders, Datasets
 from fastai.data.transforms import ItemGetter, ToTensor
 from fastcore.basics import listify
 from fastcore.foundation import L
+from fasttransform import Pipeline
 
 from .blocks import SeqBlock, model_dtype, pad_on_axis, table_values
 from .columns import ColumnItems
@@ -53,6 +54,13 @@ def _as_ragged(xs: Any, dim: Any, nan: str | float) -> Ragged:
     return xs if given else Ragged.from_list(filled, dim)
 
 
+def _pad_for(pad: Any, dim: Any, before_batch: Any) -> Shaper:
+    "The block's transform, on the axis that `dim`, `pad` or a transform in `before_batch` names."
+    if dim is None and pad is None:
+        dim = next((tfm.dim for tfm in Pipeline(before_batch).fs if isinstance(tfm, Shaper)), None)
+    return pad_on_axis(pad, dim)
+
+
 def _as_splits(splits: Any, n: int, valid_pct: float, seed: int | None) -> list[Ints]:
     if splits is None:
         if not 0 <= valid_pct < 1:
@@ -78,6 +86,7 @@ class SeqDataLoaders(DataLoaders):
     "`DataLoaders` for sequences that are already loaded."
 
     table: Any = None  # After `from_df`, its `LongTable`
+    item_ndim: int | None = None
 
     @classmethod
     def from_arrays(
@@ -100,11 +109,7 @@ class SeqDataLoaders(DataLoaders):
     ) -> SeqDataLoaders:
         "Loaders from a list of sequences and their targets."
         check_nan_choice(nan)
-        if dim is None and isinstance(xs, Ragged):
-            dim = xs.dim
-        elif dim is None and pad is None and isinstance(kwargs.get("before_batch"), Shaper):
-            dim = kwargs["before_batch"].dim
-        pad = pad_on_axis(pad, dim)
+        pad = _pad_for(pad, xs.dim if dim is None and isinstance(xs, Ragged) else dim, kwargs.get("before_batch"))
         xs = _as_ragged(xs, pad.dim, nan)
         ys = as_label_column(ys, len(xs))
         y_block = label_block(ys, xs.lens) if y_block is None else y_block() if callable(y_block) else y_block
@@ -121,11 +126,12 @@ class SeqDataLoaders(DataLoaders):
             splits=[slice(start, stop) for start, stop in zip(ends, ends[1:])],
             dl_type=BucketDL,
         )
-        after_item = [ToTensor(), *(tfm for tfm in y_block.item_tfms if tfm is not ToTensor), *L(item_tfms)]
-        after_batch = [*y_block.batch_tfms, *L(batch_tfms)]
+        item_tfms = [*L(item_tfms), *Pipeline(kwargs.pop("after_item", None)).fs]
+        after_item = [ToTensor(), *(tfm for tfm in y_block.item_tfms if tfm is not ToTensor), *item_tfms]
+        after_batch = [*y_block.batch_tfms, *L(batch_tfms), *Pipeline(kwargs.pop("after_batch", None)).fs]
         made = dsets.dataloaders(bs=bs, seed=seed, after_item=after_item, after_batch=after_batch, **kwargs)
         dls = cls(*made.loaders, path=path, device=made.device)
-        dls.splits = tuple(parts)
+        dls.splits, dls.item_ndim = tuple(parts), len(xs.item_shape)
         return dls
 
     @classmethod
@@ -144,7 +150,7 @@ class SeqDataLoaders(DataLoaders):
         "Loaders from a long table. `dls.ids` holds the id of each item, and `dls.splits` indexes it."
         if value_cols is None:
             value_cols = LongTable.other_columns(df, [id_col, time_col, valid_col, *listify(y_col)])
-        dim: Any = pad_on_axis(kwargs.get("pad"), kwargs.get("dim")).dim
+        dim: Any = _pad_for(kwargs.get("pad"), kwargs.get("dim"), kwargs.get("before_batch")).dim
         value_cols = list(value_cols) if isinstance(value_cols, pd.Index) else listify(value_cols)
         table = LongTable(id_col, y_col, time_col, value_cols, per_step, dim, kwargs.get("nan", "raise") != "raise")
         steps = table.steps(df)
@@ -162,6 +168,11 @@ class SeqDataLoaders(DataLoaders):
 
     def test_dl(self, test_items: Any, rm_type_tfms: Any = None, with_labels: bool = False, **kwargs: Any) -> Any:
         "A loader for a list of sequences. After `from_df` it also takes a long table, and then has its items' `ids`."
+        if not len(test_items):
+            raise ValueError("There are no test items. `test_dl` needs at least one.")
+        first = test_items[0] if isinstance(test_items, list | tuple | L) else None
+        if isinstance(first, tuple) and first and np.ndim(first[0]) + 1 == self.item_ndim:  # a sequence, and no (x, y)
+            test_items = list(map(list, test_items))
         one_table = isinstance(test_items, list) and len(test_items) == 1 and isinstance(test_items[0], pd.DataFrame)
         if self.table is None or not (one_table or isinstance(test_items, pd.DataFrame)):
             return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
@@ -180,5 +191,5 @@ class SeqDataLoaders(DataLoaders):
 
     def new_empty(self) -> SeqDataLoaders:
         empty = super().new_empty()
-        empty.table = self.table
+        empty.table, empty.item_ndim = self.table, self.item_ndim
         return empty

@@ -71,14 +71,18 @@ class DrawScope:
         stream = np.random.SeedSequence([self.seed, self.epoch, zlib.crc32(name.encode())])
         return _scramble(_scramble(keys) ^ stream.generate_state(1, np.uint64))
 
-    @contextmanager
-    def seeded_globals(self, stage: int = 0) -> Iterator[None]:
-        "Seed the generators of Python, NumPy and torch for this batch, for transforms that know only those."
-        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        seed = hash((self.seed, self.epoch, int(self.keys[0]), stage)) % 2**32
+    def seed_globals(self, stage: int) -> None:
+        "Seed the generators of Python, NumPy and torch for what is at hand, for transforms that know only those."
+        seed = hash((self.seed, self.epoch, int(np.ravel(self.keys)[0]), stage)) % 2**32
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
+
+    @contextmanager
+    def seeded_globals(self, stage: int = 0) -> Iterator[None]:
+        "`seed_globals`, undone on leaving."
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self.seed_globals(stage)
         try:
             yield
         finally:

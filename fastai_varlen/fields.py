@@ -25,7 +25,8 @@ __all__ = ['Collator']
 def has_fields(sample: Any) -> bool:
     "Is `sample` a tuple of fields, rather than a bare sequence?"
     if isinstance(sample, list):
-        return bool(sample) and getattr(sample[0], "ndim", 0) > 0
+        ends = sample[:1] + sample[-1:]  # a bare sequence is a list of numbers, or of lists
+        return any(getattr(one, "ndim", 0) > 0 for one in ends) or len({isinstance(one, list) for one in ends}) > 1
     return isinstance(sample, tuple) and not isinstance(sample, Padded)
 
 

@@ -72,13 +72,11 @@ class BatchLayout:
         "The inputs `xb`, each sequence as a `Padded` again."
         return tuple(extent and extent.on(x, [extent.dim]) or x for x, extent in zip(xb, self.inputs))
 
-    def of_output(self, pred: Any) -> Padded | None:
-        "`pred` with its lengths, if it has a time axis: the target's, or the one after the batch axis, or the input's."
-        for extent in filter(None, [self.output, *self.targets]):
-            target_dims = [target.dim for target in self.targets if target is not None]
-            if (padded := extent.on(pred, [*target_dims, 0, extent.dim])) is not None:
-                return padded
-        return None
+    def readings(self, pred: Any) -> list[Padded | None]:
+        "`pred` with lengths on each axis that could be time: the target's, the one after the batch axis, the input's."
+        target_dims = [target.dim for target in self.targets if target is not None]
+        extents = filter(None, [self.output, *self.targets])
+        return [extent.on(pred, [dim]) for extent in extents for dim in [*target_dims, 0, extent.dim]]
 
 # %% ../nbs/gather.ipynb #3ddb77cd
 def _target_extent(y: Any, lead: Extent | None) -> Extent | None:
@@ -111,7 +109,7 @@ def unpad_fields(batches: Sequence[Sequence[Any]], extents: Sequence[Sequence[Ex
 
 
 def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step: bool | None) -> list[Any]:
-    "Gathered outputs as a single batch. Unless `per_step` says, those have a time axis that differ between batches."
+    "Gathered outputs as a single batch. The time axis is the first that has the right width in every batch."
     if isinstance(preds[0], tuple | list):
         parts = (unpad_outputs(column, layouts, None if per_step else per_step)[0] for column in zip(*preds))
         return [type(preds[0])(parts)]
@@ -120,7 +118,10 @@ def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step
     if preds[0].is_nested:
         return [gathered([row for pred in preds for row in pred.unbind()])]
     uneven = len({pred.shape[1:] for pred in preds}) > 1
-    found = _joined([layout.of_output(pred) for pred, layout in zip(preds, layouts)]) if per_step or uneven else None
+    found = None
+    if per_step or uneven or (per_step is None and preds[0].ndim > 2):  # (bs, classes) may match a width by chance
+        readings = zip(*(layout.readings(pred) for pred, layout in zip(preds, layouts)))
+        found = next((rows for rows in map(_joined, readings) if rows is not None), None)
     if found is None and uneven:
         raise ValueError(
             "The outputs differ in width between batches, and no axis of theirs is as wide as the input, so their "

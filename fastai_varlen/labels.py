@@ -45,6 +45,8 @@ def as_label_column(ys: Any, n: int) -> NDArray:
         except ValueError:  # of uneven length
             ys = _boxed(values)
         ys = ys if ys.dtype.kind in "biuf" else _boxed(values)
+    if ys.shape[1:] == (1,) and ys.dtype.kind in "iu" and not np.isin(ys, (0, 1)).all():  # a column of classes
+        ys = ys[:, 0]
     missing = ~np.isfinite(ys) if ys.dtype.kind == "f" else pd.isna(ys)
     if ys.ndim == 1 and missing.any():
         raise ValueError(f"The target of item {missing.argmax()} is {ys[missing.argmax()]}. Label it or leave it out.")

@@ -84,8 +84,9 @@ class BucketDL(SequenceDL):
         super().prepare_dataset()
         self._costs: dict[Any, NDArray] = {}
         self.field_lens = self._measure() if self.n else {}
-        lens = list(self.field_lens.values()) or [np.arange(0)]
-        self.lens = lens[0] if len(lens) == 1 else _longest(lens)
+        if not self._lens_given:
+            lens = list(self.field_lens.values()) or [np.arange(0)]
+            self.lens = lens[0] if len(lens) == 1 else _longest(lens)
         if self.n_widths and self.n and not self.widths:
             self._snap_to({})
             self.widths = {at: self._choose_widths(at, shaper) for at, shaper in self.input_shapers().items()}
@@ -107,6 +108,8 @@ class BucketDL(SequenceDL):
         "The transform of each field whose length the plan follows."
         kinds = self.field_kinds()
         shapers = {at: one for at, one in self.shaper.pick(kinds).items() if not issubclass(kinds[at], TensorSteps)}
+        if not field_lists(self.dataset):  # in a plain sample, the last sequence may be an input too
+            return shapers
         return {at: one for at, one in shapers.items() if at < (self.shaper.n_inp or 1)} or shapers
 
     def _block_lens(self, at: int) -> Ints | None:
@@ -244,6 +247,8 @@ class BucketDL(SequenceDL):
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         buckets = cls is None or issubclass(cls, BucketDL)
+        if buckets and kwargs.get("bs", self.bs) != self.bs:
+            warn_unused_bs(kwargs["bs"], kwargs.get("budget", self.budget))
         if buckets and not self._lens_given:
             kwargs.setdefault("lens", None)  # what was measured reaches a clone through `once`
         if buckets and kwargs.get("n_widths", self.n_widths) == self.n_widths:

@@ -9,11 +9,13 @@ import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import islice
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader, _loaders
+from fastai.data.transforms import ToTensor
 from fastai.torch_core import to_detach, to_device
 from fasttransform import explode_types
 from numpy.typing import NDArray
@@ -30,6 +32,9 @@ from .progress import Progress
 __all__ = ['PlannedDL']
 
 # %% ../nbs/planned.ipynb #be22ffa1
+_COMPARABLE = (int, float, str, FunctionType)  # Settings that a plan is made anew for, when they change
+
+# %% ../nbs/planned.ipynb #6c8ae928
 class PlannedDL(TfmdDL):
     "A `TfmdDL` whose batches are planned for each epoch, as a function of the seed and the epoch."
 
@@ -122,8 +127,11 @@ class PlannedDL(TfmdDL):
     def load_samples(self, idxs: Ints) -> list[Any]:
         "The items after their item transforms. In training, those that raise `SkipItemException` are left out."
         scope, samples, kept = self.scope, [], []
+        has_item_tfms = any(type(tfm) is not ToTensor for tfm in self.after_item.fs)
         for idx, key in zip(idxs.tolist(), scope.keys.tolist()):
             scope.keys = key
+            if has_item_tfms:
+                scope.seed_globals(stage=2)
             try:
                 sample = self.do_item(idx)
             except Exception as error:
@@ -189,7 +197,7 @@ class PlannedDL(TfmdDL):
         self.progress.load(state, self._fingerprint())
 
     def _settings(self) -> tuple[Any, ...]:
-        simple = [(k, v) for k, v in own_settings(self).items() if isinstance(v, int | float | str) and k != "epoch"]
+        simple = [(k, v) for k, v in own_settings(self).items() if isinstance(v, _COMPARABLE) and k != "epoch"]
         return (self.n, self.bs, self.shuffle, self.drop_last, *simple)
 
     def _fingerprint(self) -> int:
@@ -276,7 +284,10 @@ class PlannedDL(TfmdDL):
         if not self.after_batch.fs:
             return batch
         with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(stage=1):
-            return self.after_batch(batch)
+            return self.transform_batch(batch)
+
+    def transform_batch(self, batch: Any) -> Any:
+        return self.after_batch(batch)
 
     def _first_of(self, batches: Iterable[Any]) -> Any:
         self.before_iter()

@@ -6,20 +6,23 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ToTensor
+from fastai.torch_core import to_cpu
 from fastcore.basics import detuplify, getcallable
 from fasttransform import Pipeline, compose_tfms, retain_types
 from torch import Tensor
 
+from .batchwise import run_beside_lens, with_lens_of, without_lens
 from .columns import LiveColumn, dataset_columns, load_named
 from .core import Padded, TensorLens
 from .datasets import field_lists
 from .dictbatch import DictBatch, DictItem, DictList, split_batch
 from .entries import is_dict
-from .fields import columns_of, fields_of, like_sample
+from .fields import columns_of, fields_of, has_fields, like_sample
 from .lengths import Ints
 from .planned import PlannedDL
 from .routing import ShapeFields, is_text_padder, with_shape_fields
@@ -31,6 +34,9 @@ __all__ = ['SequenceDL']
 
 # %% ../nbs/sequence_dl.ipynb #e205adba
 LENT = "lent"  # The `with_lens` of a twin whose lengths are for `VarLenCallback`, and were not the user's wish
+# A learner's twins follow these settings of the loader that it was given, as when `bs` is lowered to fit in memory
+_FOLLOWED = frozenset({"bs", "shuffle", "drop_last", "device", "budget", "max_bs", "mix", "cost"})
+_TWINS: WeakKeyDictionary[Any, WeakSet] = WeakKeyDictionary()
 
 
 def _data_types(types: Any) -> Any:
@@ -70,6 +76,11 @@ class SequenceDL(PlannedDL):
         self.columns = self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
         if self.shaper.n_inp is None and self.n:
             self.shaper.n_inp = max(len(self.field_kinds()) - 1, 1)
+        for shaper in self.shaper.overrides if self.n and self.origin in ("direct", "split") else ():
+            if not shaper.places(self.field_kinds()):
+                raise ValueError(
+                    f"{shaper} picks none of a sample's {len(self.field_kinds())} fields, which count from 0."
+                )
 
     @property
     def shaper(self) -> ShapeFields:
@@ -138,24 +149,49 @@ class SequenceDL(PlannedDL):
         replaces_text_pad = lens_for or shaper.overrides
         before = [tfm for tfm in tfms[:at] if not (replaces_text_pad and is_text_padder(tfm))]
         samples = compose_tfms(samples, before, split_idx=split_idx)
-        if tfms[at + 1 :] or not self._is_stock("create_batch"):
-            samples = shaper(samples, 0 if self.training else 1, lens_for)
-            samples = list(compose_tfms(samples, tfms[at + 1 :], split_idx=split_idx))
-            return self.retain(self.create_batch(samples), samples)
+        if not tfms[at + 1 :] and self._is_stock("create_batch"):
+            return self._collate(samples, lens_for)
+        shaped = shaper(samples, 0 if self.training else 1, lens_for if self.lens_asked else 0)
+        shaped = list(compose_tfms(shaped, tfms[at + 1 :], split_idx=split_idx))
+        batch = self.retain(self.create_batch(shaped), shaped)
+        if self.lens_asked or not lens_for:
+            return batch
+        return with_lens_of(self._collate(samples, lens_for), batch, "before_batch", needed=self.with_lens != LENT)
+
+    def _collate(self, samples: Any, lens_for: int) -> Any:
         columns = columns_of(samples)
-        kinds = [type(column[0]) for column in columns]
-        return like_sample(samples[0], shaper.collate_columns(columns, kinds, self.training, lens_for))
+        fields = self.shaper.collate_columns(columns, [type(one[0]) for one in columns], self.training, lens_for)
+        return (
+            tuple(fields)
+            if isinstance(samples[0], list) and has_fields(samples[0])
+            else like_sample(samples[0], fields)
+        )
 
     def create_batch(self, samples: Any) -> Any:
         if not any(map(is_dict, fields_of(samples[0]))):
             return super().create_batch(samples)
         return self.shaper.stack(samples)
 
-    def _finish(self, batch: Any, keys: Ints, epoch: int) -> Any:
-        batch = super()._finish(batch, keys, epoch)
-        if self.after_batch.fs and not (self.with_lens or self.shaper.with_lens):  # lengths were for a transform only
-            return like_sample(batch, [one.data if isinstance(one, Padded) else one for one in fields_of(batch)])
-        return batch
+    @property
+    def lens_asked(self) -> bool:
+        "Did the user ask for lengths, and so expect a `Padded`?"
+        return self.with_lens not in (False, LENT) or self.shaper.with_lens
+
+    def transform_batch(self, batch: Any) -> Any:
+        batch = run_beside_lens(self.after_batch.fs, batch, self.after_batch.split_idx, self.lens_asked)
+        return batch if self.with_lens or self.lens_asked else without_lens(batch)
+
+    def decode(self, b: Any) -> Any:
+        tfms = list(reversed(self.after_batch.fs))
+        return to_cpu(
+            run_beside_lens(tfms, self._retain_dl(b), self.after_batch.split_idx, self.lens_asked, decode=True)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _FOLLOWED:
+            for twin in _TWINS.get(self, ()):
+                setattr(twin, name, value)
 
     def lending_lens(self, needed: bool = True) -> SequenceDL:
         "This loader if it gives lengths, or else a twin that does. Unless they are `needed`, text keeps its padding."
@@ -163,6 +199,7 @@ class SequenceDL(PlannedDL):
             return self
         twin = self.twin()
         twin.with_lens = LENT
+        _TWINS.setdefault(self, WeakSet()).add(twin)
         return twin
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:

@@ -84,15 +84,15 @@ def checked_lens(lens: Any, name: str) -> Ints:
 def lens_of_split(lens: Any, dataset: Any, may_be_whole: bool) -> Ints:
     "The part of a user's `lens` that is for `dataset`."
     lens, places = checked_lens(lens, "lens"), source_places(dataset) if may_be_whole else None
-    expected = str(len(dataset))
+    expected = f"{len(dataset)} items"
     if places is not None:
         size, exact = _source_size(field_lists(dataset)[0])
         if len(lens) == size or (len(lens) > size and not exact):
             return lens[np.asarray(places, dtype=np.int64)]
-        expected = f"{size} (in the whole source)"
+        expected = f"{size} items in the splits"
     if len(lens) != len(dataset):
         raise ValueError(
-            f"`lens` has {len(lens)} values, but there are {expected} items. Give one for each item of the source, "
+            f"`lens` has {len(lens)} values, but there are {expected}. Give one for each of those, "
             "or `lens=` and `val_lens=` for the two splits, or a `length_func`."
         )
     return lens

@@ -144,3 +144,15 @@ def test_nan_is_reported_with_its_item_or_filled(source):
         assert dls.valid.one_batch()[0][1].tolist() == [1, filled, 5]
         assert dls.test_dl([np.array([1, np.inf, 5])]).one_batch()[0].tolist() == [[1, filled, 5]]
     assert loaders_with_a_gap(source, 5, nan="keep").valid.one_batch()[0].isnan().sum() == 1
+
+
+def test_tuples_are_sequences_at_test_time_too():
+    xs = [tuple(x) for x in random_arrays(-1)]
+    dls = from_arrays(xs, np.arange(30)[:, None] % 3)
+    assert dls.test_dl(xs[:2]).one_batch()[0].shape[:2] == (2, 3) and list(dls.vocab) == [0, 1, 2]
+    assert dls.test_dl([(np.ones((3, 4)), 2)], with_labels=True).one_batch()[1].tolist() == [2]
+
+
+def test_fastais_names_for_transforms_work_too():
+    dls = from_arrays(random_arrays(0), [0] * 30, before_batch=[PadBatch(dim=0, width=20)], after_item=NoiseInPlace())
+    assert dls.one_batch()[0].shape[1:] == (20, 3) and dls.train.after_item.noise_in_place

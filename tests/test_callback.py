@@ -239,3 +239,31 @@ def test_a_state_is_checked():
             toy_dls(bs=other).train.load_state_dict(state | change)
     with pytest.raises(ValueError, match="no loader state"):
         toy_dls().train.load_state_dict({})
+
+
+@pytest.mark.parametrize("bs", [1, 2, 4])
+@pytest.mark.parametrize("time_last", [False, True])
+def test_a_time_axis_is_found_without_per_step_targets(time_last, bs):
+    learn = toy_learner(toy_dls(), nn.Conv1d(2, 3, 1) if time_last else Tagger(), cbs=VarLenCallback())
+    preds, _ = learn.get_preds(dl=learn.dls.test_dl([2, 3, 5, 4], bs=bs))  # one width equals the 3 classes
+    assert [pred.shape for pred in preds] == [(3, n) if time_last else (n, 3) for n in (2, 3, 5, 4)]
+
+
+def test_the_learner_follows_changes_to_the_loaders():
+    dls = toy_dls()
+    learn = toy_learner(dls, Lens(), cbs=[VarLenCallback(), Batches()])
+    dls.train.bs = 20
+    learn.fit(1)
+    assert list(map(len, learn.batches.seen)) == [20, 20]
+    learn.dls = toy_dls(bs=2)
+    learn.validate()
+    learn.show_results()
+    assert len(plt.gcf().axes) == 2
+
+
+def test_start_epoch_in_a_second_fit_and_validation_leave_the_epochs_right():
+    unbroken, resumed = fitted(1), fitted(1)
+    unbroken.fit(3)
+    resumed.validate(0)
+    resumed.fit(3, start_epoch=2)
+    assert resumed.batches.seen[10:] == unbroken.batches.seen[30:]

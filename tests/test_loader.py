@@ -284,3 +284,45 @@ def test_a_subclass_keeps_its_arguments_in_clones():
     assert EveryNth(range(9), step=3).new(range(10, 15)).one_batch().tolist() == [10, 13]
     with pytest.raises(TypeError, match="self.forgotten"):
         EveryNth(range(9), forgotten=1).new()
+
+
+def test_a_clones_own_bs_under_a_budget_warns():
+    with pytest.warns(UserWarning, match="`bs=2` is unused"):
+        toy_dls(budget=200, val_bs=2)
+    with pytest.warns(UserWarning, match="`bs=1` is unused"):
+        toy_dls(budget=200).test_dl([3, 4], bs=1)
+
+
+def test_a_changed_setting_changes_the_plan():
+    dl = BucketDL(DATA, budget=400)
+    before, dl.cost = len(dl), lambda width: 3 * width
+    assert len(dl) == len(dl.new()) > before
+
+
+def test_lens_beside_n():
+    dl = toy_dls(lens=LENGTHS, n=8, bs=4).train
+    assert sorted(sum(batch_lengths(dl.new()), [])) == sorted(LENGTHS[:8])
+
+
+def test_fields_that_pick_nothing_are_refused():
+    with pytest.raises(ValueError, match="picks none of a sample's 2 fields"):
+        BucketDL(DATA, before_batch=PadBatch(fields=3))
+
+
+def test_the_budget_holds_for_each_field_of_an_unlabelled_pair():
+    dl = BucketDL([(ramp(2), ramp(n)) for n in LENGTHS], budget=130, before_batch=PadBatch(fields=(0, 1)))
+    assert max(second.numel() for _, second in dl) <= 130
+
+
+@pytest.mark.parametrize("sample, fields", [([[1, 2, 3], 0], None), ([0, torch.tensor([1, 2, 3])], 1)])
+def test_a_sample_may_be_a_list(sample, fields):
+    batch = BucketDL([sample], before_batch=PadBatch(width=4, fields=fields)).one_batch()
+    assert type(batch) is tuple and batch[fields or 0].tolist() == [[1, 2, 3, 0]]
+
+
+def test_a_foreign_item_transform_does_not_depend_on_the_batch():
+    def values(bs):
+        dl = BucketDL([(TensorSeq(ramp(n)), n) for n in LENGTHS], bs, shuffle=True, seed=0, after_item=jitter)
+        return {n: x[0].item() for xs, ns in dl for x, n in zip(xs, ns.tolist())}
+
+    assert values(2) == values(7) and len(set(values(2).values())) == 60
