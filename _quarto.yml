@@ -7,6 +7,10 @@ format:
     html-math-method: mathml
     css: styles.css
     toc: true
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
+      margin-width: 200px
 
 website:
   navbar:

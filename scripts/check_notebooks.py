@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 import shutil
@@ -70,11 +71,24 @@ def unfit_outputs() -> Iterator[str]:
                 yield f"{notebook.relative_to(ROOT)} has {what} in a stored output."
 
 
+def misplaced_cells() -> Iterator[str]:
+    """The site drops prose from a title cell, and runs every cell that imports on a module's page."""
+    for notebook in NOTEBOOKS:
+        name, cells = notebook.relative_to(ROOT), json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+        if any(line.strip() and not line.startswith(("# ", "> ", "- skip_")) for line in cells[0]["source"]):
+            yield f"{name} has prose in its title cell. Move it to a cell of its own."
+        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+        for source in code if any("#| default_exp" in source for source in code) else ():
+            imports = {isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body}
+            if len(imports) > 1 and "#| export" not in source:
+                yield f"{name} has an example cell that also imports. Give the imports a cell of their own."
+
+
 def stale_results() -> Iterator[str]:
     if not any(results_markdown() in text for _, text in outputs(ROOT / "nbs/benchmarks.ipynb")):
         yield "nbs/benchmarks.ipynb does not show benchmarks/results.json. Run it with `nbdev-test --save`."
 
 
 if __name__ == "__main__":
-    checks = (stale_modules, stale_readme, dead_links, unfit_outputs, stale_results)
+    checks = (stale_modules, stale_readme, dead_links, unfit_outputs, misplaced_cells, stale_results)
     sys.exit("\n".join(problem for check in checks for problem in check()) or None)
