@@ -94,8 +94,6 @@ def seq_learner(
             normalize = not normalized and not hasattr(model.stem, "embedding")
     elif config:
         raise ValueError(f"{', '.join(config)} would set up a built-in model, and you passed your own. Leave it out.")
-    if isinstance(inner_model(model), SeqModel) and form != "data":
-        raise ValueError(f'The built-in models take padded data and its lengths. Leave out `form="{form}"`.')
     if normalize:
         _normalize(inner_model(model), dls)
     if isinstance(inner_model(model), SeqModel):

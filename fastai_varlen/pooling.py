@@ -72,7 +72,7 @@ class MaskedConcatPool(nn.Module):
         super().__init__()
         kinds = {"mean": MaskedMeanPool, "max": MaskedMaxPool, "last": MaskedLastPool}
         names = [pools] if isinstance(pools, str) else list(pools)
-        for name in names or [None]:
+        for name in names or [""]:
             check_choice("pool", name, [*kinds, "attention"])
         self.pools = nn.ModuleList(
             kinds[name]() if name in kinds else MaskedAttentionPool(n_channels) for name in names

@@ -103,6 +103,7 @@ class ToSteps(SeqSource):
     "Turn a target into a `TensorSteps` or a `TensorTranscript`. It carries the settings of its `SeqTargetBlock`."
 
     dim, order = 0, 1
+    loss_func: Any  # Chosen at set-up
 
     def __init__(self, vocab: Sequence[Any] | None = None, *, aligned: bool = True, dim: int = 0):
         check_choice("dim", dim, (0, -1))
@@ -175,7 +176,7 @@ class ToSteps(SeqSource):
         labels = [None if idx == IGNORE_INDEX else self.vocab[idx] for idx in y.tolist()]
         if not self.aligned:
             labels = [label for label in labels if label is not None]
-            return TitledStr("".join(labels)) if self.is_text else Transcript(labels)
+            return TitledStr("".join(map(str, labels))) if self.is_text else Transcript(labels)
         decoded = StepLabels(labels)
         decoded.vocab = list(self.vocab)
         return decoded

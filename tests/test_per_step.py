@@ -33,6 +33,7 @@ from fastai_varlen.all import (
     RepeatPad,
     SeqBlock,
     SeqDataLoaders,
+    SeqNormalize,
     SeqTargetBlock,
     TensorSteps,
     TokenErrorRate,
@@ -301,7 +302,7 @@ def test_ctc_learns_to_transcribe_and_exports_beside_a_tagger(tmp_path):
     Interpretation.from_learner(learn).plot_top_losses(2)
     target, predicted, _ = (line.split(": ")[1] for line in plt.gcf().axes[0].get_title().splitlines())
     assert target == predicted and target in WORDS[40:]
-    tagger = learner(loaders(), metrics=accuracy)
+    tagger = learner(loaders(batch_tfms=SeqNormalize()), metrics=[accuracy, F1Score()])
     tagger.validate()
     learn.export("ctc.pkl"), tagger.export("tagger.pkl")
     printed = run_python(f"""

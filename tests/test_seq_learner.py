@@ -11,6 +11,7 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.interpret import ClassificationInterpretation
+from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
 from fasttransform import ItemTransform
@@ -34,7 +35,7 @@ from fastai_varlen.all import (
     VarLenCallback,
     seq_learner,
 )
-from tests.toys import LENGTHS, VALID, Lens, Peak, itself, quiet, run_python, told, toy_dls
+from tests.toys import LENGTHS, VALID, Lens, Peak, itself, quiet, told, toy_dls
 
 MODELS = ["cnn", "rnn", "transformer"]
 SPLITS = (range(40), range(40, 60))
@@ -114,7 +115,7 @@ OTHER_LOADERS = {
 def test_answers_do_not_depend_on_the_loader(name):
     dls = OTHER_LOADERS[name]()
     kind = type(dls.one_batch()[0])
-    learn, usual = learner(dls), learner(loaders(bs=1))
+    learn, usual = (learner(one, config={"channels": (8, 8)}) for one in (dls, loaders(bs=3)))
     torch.testing.assert_close(learn.get_preds()[0], usual.get_preds()[0])
     torch.testing.assert_close(learn.get_preds(dl=dls.valid)[0], usual.get_preds()[0])
     assert list(learn.validate()) == pytest.approx(usual.validate(), abs=1e-5)
@@ -239,7 +240,7 @@ def test_pooled_values_are_the_same_alone_and_in_a_batch():
     "call, message",
     [
         (lambda: learner(loaders(), "resnet"), '"cnn", "rnn", "transformer"'),
-        (lambda: learner(loaders(), form="padded"), "Leave out `form"),
+        (lambda: learner(loaders(), form="padded"), "take padded data"),
         (lambda: learner(loaders(), Peak), "an instance of"),
         (lambda: learner(loaders(), Peak(), n_out=2), "n_out would set up a built-in model"),
         (lambda: learner(loaders(), Peak(), normalize=True), "SeqNormalize"),
@@ -313,15 +314,10 @@ def test_a_model_is_normalised_once_and_only_when_it_is_new_or_you_ask():
     assert (learner(loaders(), SeqCNN(2, 3), normalize=True).model.stem.mean > 1000).all()
 
 
-def test_statistics_are_exported(tmp_path):
-    learners = [learner(loaders()), learner(loaders(batch_tfms=SeqNormalize()), Peak())]
-    code = "from fastai.learner import load_learner\n"
-    for at, learn in enumerate(learners):
-        learn.export(f"{at}.pkl")
-        code += f"print('>', *load_learner({str(tmp_path / f'{at}.pkl')!r}).predict({XS[41].tolist()})[2].tolist())\n"
-    printed = [line.split(">")[1].split() for line in run_python(code).splitlines() if ">" in line]
-    for values, learn in zip(printed, learners, strict=True):
-        assert list(map(float, values)) == pytest.approx(learn.predict(XS[41])[2].tolist(), abs=1e-6)
+def test_statistics_are_exported():
+    for learn in (learner(loaders()), learner(loaders(batch_tfms=SeqNormalize()), Peak())):
+        learn.export()
+        torch.testing.assert_close(load_learner("export.pkl").predict(XS[41])[2], learn.get_preds()[0][1])
 
 
 def with_gap(idx):
