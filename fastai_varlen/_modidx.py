@@ -1684,7 +1684,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastai_varlen.ranks._AsOnRank.__getattr__': ( 'ranks.html#_asonrank.__getattr__',
                                                                                     'fastai_varlen/ranks.py'),
                                      'fastai_varlen.ranks._AsOnRank.__init__': ('ranks.html#_asonrank.__init__', 'fastai_varlen/ranks.py'),
-                                     'fastai_varlen.ranks._is_average': ('ranks.html#_is_average', 'fastai_varlen/ranks.py'),
+                                     'fastai_varlen.ranks._average_in': ('ranks.html#_average_in', 'fastai_varlen/ranks.py'),
                                      'fastai_varlen.ranks._without_gathering': ('ranks.html#_without_gathering', 'fastai_varlen/ranks.py'),
                                      'fastai_varlen.ranks.adapt_trainer': ('ranks.html#adapt_trainer', 'fastai_varlen/ranks.py'),
                                      'fastai_varlen.ranks.detach_here': ('ranks.html#detach_here', 'fastai_varlen/ranks.py'),

@@ -31,7 +31,9 @@ __all__ = ['ShardedTrainer']
 
 # %% ../nbs/distributed.ipynb #84d62118
 require("accelerate", "distributed")  # without it, fastai's module fails with a `NameError`
-from fastai.distributed import DistributedTrainer  # noqa: E402
+
+# %% ../nbs/distributed.ipynb #484d4054
+from fastai.distributed import DistributedTrainer
 
 # %% ../nbs/distributed.ipynb #9fa9e7bb
 def _warn_once(message: str) -> None:

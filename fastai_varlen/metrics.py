@@ -99,6 +99,8 @@ def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
 class TokenErrorRate(Metric):
     "For `CTCLoss`: the edits that turn the best paths into the targets, over the number of target labels."
 
+    adds_up = True  # Several processes sum `total` and `count`, and send no scores
+
     def reset(self) -> None:
         self.total, self.count = 0, 0
 

@@ -48,11 +48,16 @@ def _without_gathering() -> Iterator[None]:
         os.environ["WORLD_SIZE"] = before
 
 
-def _is_average(metric: Any) -> bool:
-    "Is the metric's state a `total` and a `count`, which add up over processes?"
-    from fastai.metrics import LossMetric  # loads scikit-learn
+def _average_in(metric: Any) -> Any:
+    "The object whose `total` and `count` are all of the metric's state, if there is one."
+    from fastai.metrics import LossMetric  # these load scikit-learn
 
-    return type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
+    from fastai_varlen.metrics import OnRealSteps
+
+    if isinstance(metric, OnRealSteps):
+        return _average_in(metric.metric)
+    stock = type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
+    return metric if stock or getattr(metric, "adds_up", False) else None
 
 
 class _AsOnRank:
@@ -90,7 +95,7 @@ class PooledMetric:
         shard = shard_of(learn)
         if shard is None or isinstance(self.metric, AvgSmoothLoss):  # the training loss is pooled already
             views = [learn]
-        elif _is_average(self.metric):
+        elif _average_in(self.metric) is not None:
             views, self._to_add_up = [learn] * (shard.rank in shard.counting), True
         else:
             views = [_AsOnRank(learn, rank, shard.sent) for rank in shard.counting]
@@ -101,8 +106,8 @@ class PooledMetric:
     @property
     def value(self) -> Any:
         if self._to_add_up:
-            self._to_add_up = False
-            self.metric.total, self.metric.count = map(sum, zip(*from_all((self.metric.total, self.metric.count))))
+            self._to_add_up, average = False, _average_in(self.metric)
+            average.total, average.count = map(sum, zip(*from_all((average.total, average.count))))
         with _without_gathering():
             return self.metric.value
 

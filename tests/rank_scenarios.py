@@ -10,6 +10,8 @@ from pathlib import Path
 
 import fastai.distributed  # noqa: F401
 import numpy as np
+import pandas as pd
+import soundfile
 import torch
 from fastai.callback.core import Callback, CancelBatchException, CancelFitException, FetchPredsCallback
 from fastai.callback.tracker import SaveModelCallback, TerminateOnNaNCallback
@@ -27,16 +29,26 @@ from torch import nn
 
 from fastai_varlen.all import (
     BucketDL,
+    DictBlock,
+    HistoryDL,
+    Interactions,
+    MaskedBatchNorm,
+    MaskedCrossEntropy,
+    MelSpec,
     PlannedDL,
+    RankingDataLoaders,
     SeqDataLoaders,
+    SeqTargetBlock,
     TensorSteps,
+    UserDL,
     VarLenCallback,
+    WindowDataLoaders,
+    find_budget,
+    ranking_learner,
+    seq_learner,
 )
-from fastai_varlen.layers import MaskedBatchNorm
-from fastai_varlen.losses import MaskedCrossEntropy
 from fastai_varlen.metrics import StepMetrics
-from fastai_varlen.targets import SeqTargetBlock
-from tests.toys import LENGTHS, Tagger, toy_learner
+from tests.toys import LENGTHS, Tagger, quiet, toy_block, toy_learner
 
 SCENARIOS = {}
 SPLITS = (list(range(40)), list(range(40, 60)))
@@ -291,6 +303,7 @@ def many_calls():
         learn.fit(1, cbs=ShortEpochCallback(0.3))
         learn.export("inside.pkl")
         if not rank_distrib():
+            learn.show_results(max_n=1)
             found["alone"] = learn.predict(item(5))[2]
         found["own test set"] = learn.get_preds(dl=learn.dls.test_dl([item(3)] * (2 + rank_distrib())))[0]
     if not rank_distrib():
@@ -339,6 +352,70 @@ def tagger_with_masked_batch_norm():
     return fitted_and_checked(learner(dls, NormedTagger, **tagging))
 
 
+class DictModel(MeanModel):
+    def forward(self, batch):
+        return super().forward(batch["steps"].mT, batch["real"]["steps"].sum(1))
+
+
+@scenario
+def dicts():
+    block = toy_block(DictBlock(pad_keys={"steps": 0}, mask_key="real"), get_x=lambda n: {"steps": item(n).T})
+    learn = learner(
+        block.dataloaders(LENGTHS, budget=250, n_widths=3, num_workers=0), DictModel, metrics=RocAucBinary()
+    )
+    with learn.distrib_ctx():
+        inputs = learn.get_preds(with_input=True)[0]
+    assert [len(one["steps"]) for one in inputs] == LENGTHS[40:]
+    return fitted_and_checked(learn)
+
+
+def window_loaders(seed, **kwargs):
+    """On a copy of the recordings that is this process's own, as on several machines."""
+    folder = Path(f"recordings{rank_distrib()}")
+    for n in range(10):
+        (folder / "ab"[n % 2]).mkdir(parents=True, exist_ok=True)
+        soundfile.write(folder / "ab"[n % 2] / f"{n}.wav", np.sin(np.arange(900 * n + 500) / (1 + n % 2)) / 2, 8000)
+    spec = MelSpec(8000, n_fft=128, hop_length=64, n_mels=8)
+    set_seed(rank_distrib())
+    return WindowDataLoaders.from_folder(
+        folder, secs=0.2, spec=spec, valid_pct=0.4, seed=seed, bs=4, num_workers=0, **kwargs
+    )
+
+
+@scenario
+def audio_windows():
+    return fitted_and_checked(quiet(seq_learner(window_loaders(0, balance=True), metrics=accuracy)))
+
+
+CLICKS = pd.DataFrame(np.argwhere(np.random.default_rng(0).random((13, 30)) < 0.4), columns=["user", "item"])
+
+
+@scenario
+def full_ranking():
+    dls = RankingDataLoaders.from_df(CLICKS, valid_pct=0.3, seed=0, bs=50, val_bs=90)
+    return fitted_and_checked(quiet(ranking_learner(dls, n_factors=4)))
+
+
+@scenario
+def sampled_ranking():
+    dls = RankingDataLoaders.from_df(CLICKS, valid_pct=0.3, seed=0, bs=50, val_bs=30, val_n_neg=5, ahead=True)
+    return fitted_and_checked(quiet(ranking_learner(dls, n_factors=4)))
+
+
+@scenario
+def users():
+    train, valid = Interactions.from_df(CLICKS).split(valid_pct=0.3, seed=0)
+    dls = DataLoaders(UserDL(train, bs=3, with_items=True), UserDL(valid, bs=3, with_items=True))
+    return fitted_and_checked(learner(dls, lambda: nn.Embedding(13, 30), loss_func=nn.BCEWithLogitsLoss()))
+
+
+@scenario
+def histories():
+    train, valid = Interactions.from_df(CLICKS.assign(time=CLICKS.index), time_col="time").split("time", valid_pct=0.3)
+    dls = DataLoaders(HistoryDL(train, budget=60, shuffle=True), HistoryDL(valid, budget=60))
+    return fitted_and_checked(learner(dls, lambda: nn.EmbeddingBag(31, 30), loss_func=CrossEntropyLossFlat()))
+
+
 def fitted_and_checked(learn):
     """The weights after an epoch, and the validation results with and without sharding."""
 
@@ -351,10 +428,10 @@ def fitted_and_checked(learn):
     return weights(learn), sharded, results()
 
 
-def refusal(learn):
+def refusal(learn, work=lambda learn: learn.fit(1)):
     try:
         with learn.distrib_ctx(sync_bn=False):
-            learn.fit(1)
+            work(learn)
     except (ValueError, RuntimeError, AttributeError) as error:
         return str(error)
 
@@ -363,7 +440,11 @@ def refusal(learn):
 def refusals():
     rows = [(torch.full((2, 3), float(n + rank_distrib())), 0) for n in range(8)]
     own_rows = DataLoaders(BucketDL(rows, bs=2, shuffle=True), BucketDL(rows, bs=2))
+    set_seed(rank_distrib())
     return {
+        "interactions": refusal(quiet(ranking_learner(RankingDataLoaders.from_df(CLICKS, valid_pct=0.3)))),
+        "recordings": refusal(quiet(seq_learner(window_loaders(seed=None)))),
+        "find_budget": refusal(learner(), find_budget),
         "split": refusal(learner(loaders(splits=None, bs=4))),
         "rows": refusal(learner(own_rows, loss_func=CrossEntropyLossFlat())),
         "settings": refusal(learner(loaders(bs=4 + rank_distrib()))),

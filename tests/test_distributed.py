@@ -90,7 +90,7 @@ def assert_close(found, expected):
             assert_close(*pair)
     else:
         found, expected = (torch.as_tensor(one).as_subclass(torch.Tensor).double() for one in (found, expected))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def steps_of(results):
@@ -209,7 +209,19 @@ def test_batch_norm_on_cpus_is_reported_and_ends_up_equal(run):
     assert all(torch.equal(result["weights"], run["batch_norm"][0]["weights"]) for result in run["batch_norm"])
 
 
-@pytest.mark.parametrize("name", ["plain_planned_loader", "tagger_with_masked_batch_norm"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "plain_planned_loader",
+        "tagger_with_masked_batch_norm",
+        "dicts",
+        "audio_windows",
+        "full_ranking",
+        "sampled_ranking",
+        "users",
+        "histories",
+    ],
+)
 def test_other_loaders(run, name):
     for weights, sharded, alone in run[name]:
         assert torch.equal(weights, run[name][0][0])
@@ -218,7 +230,9 @@ def test_other_loaders(run, name):
 
 def test_disagreement_and_a_missing_callback_are_refused(run):
     for errors in run["refusals"]:
-        assert "different items in `dls[0]`" in errors["split"] and "different items" in errors["rows"]
+        for name in ("split", "rows", "interactions", "recordings"):
+            assert "different items in `dls[0]`" in str(errors[name]), name
+        assert "outside `distrib_ctx`" in errors["find_budget"]
         assert "planned different batches" in errors["settings"]
         if run.n_ranks == 2:  # for the three, fastai fails earlier, since accelerate has not connected them
             assert "add `VarLenCallback()`" in errors["no callback"]

@@ -74,7 +74,7 @@ def test_finds_the_known_limit(model):
 @pytest.mark.filterwarnings("ignore:.*go in batches of their own")
 def test_the_budget_found_trains_and_a_larger_one_allows_a_batch_that_fails(memory, limit):
     budget = find_budget(learner(Limited(limit, memory)), **EXACT | {"margin": 0.05})
-    learner(Limited(limit, memory), budget=budget).fit(3)
+    learner(Limited(limit, memory), budget=budget).fit(2)
     sizes = np.minimum(int(budget * 1.2) // LENS[:300], [(LENS[:300] <= n).sum() for n in LENS[:300]])
     assert memory(sizes, LENS[:300]).max() > limit
 

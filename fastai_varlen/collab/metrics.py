@@ -46,6 +46,8 @@ def _hits(scores: Tensor, positive: Tensor, negative: Tensor, k: int) -> Tensor:
 class RankingMetric(Metric):
     "The base of the metrics at `k`. A subclass gives `of_hits`."
 
+    adds_up = True  # Several processes sum `total` and `count`, and send no scores
+
     def __init__(self, k: int = 10):
         check_count("k", k)
         self.k = k
