@@ -49,7 +49,7 @@ def _equal(these: list[NDArray], those: list[NDArray]) -> bool:
     )
 
 
-def _is_row(batch: list[NDArray], row: int, alone: list[NDArray]) -> bool:
+def _is_row(batch: list[Any], row: int, alone: list[NDArray]) -> bool:
     "Is that row of `batch` the item that is `alone` in its batch, but for padding on the right?"
     return _equal([a[row, *map(slice, b.shape[1:])] for a, b in zip(batch, alone)], [b[0] for b in alone])
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from torch import nn
 
@@ -181,6 +182,18 @@ def test_an_unknown_user_gets_an_error_or_the_popular_items():
     best = recommend(learn, [("c", 1), ("a", 1)], 2, unknown="popular")
     assert best.film.tolist() == [7, 8, 8, 9] and best.score.isna().tolist() == [True, True, False, False]
     assert best.user.tolist() == [("c", 1)] * 2 + [("a", 1)] * 2
+
+
+def test_interpretation_names_users_by_their_ids(monkeypatch):
+    df = pd.DataFrame({"user": [2, 2, 1, 1, 9, 9, 9], "film": list("abadabc"), "late": [0, 1, 0, 1, 0, 0, 1]})
+    learn = quiet(ranking_learner(RankingDataLoaders.from_df(df, valid_col="late"), ByCode()))
+    interp = Interpretation.from_learner(learn)
+    _, places, users = interp.top_losses(1, items=True)
+    assert users == [1]
+    shown = []
+    monkeypatch.setattr("fastai_varlen.collab.rows.display_df", shown.append)
+    interp.show_results(places)
+    assert shown[0].values.tolist() == [["1", "d", "b, c, d"]]
 
 
 def test_held_out_rows_can_be_marked_or_come_later():

@@ -6,7 +6,7 @@ import pytest
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import load_learner
-from fastai.losses import CrossEntropyLossFlat
+from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from scipy.stats import chisquare
 from torch import nn
 
@@ -177,6 +177,14 @@ def test_user_loader_gives_each_user_once_and_shuffles_in_training():
     assert {user: set(films) for user, films in decoded(UserDL(train, with_items=True))} == films_of(train)
 
 
+def test_a_model_of_whole_users_trains_and_predicts():
+    data = Interactions.from_df(watched())
+    dls = DataLoaders(UserDL(data, 8, with_items=True), UserDL(data.split()[1], with_items=True))
+    learn = toy_learner(dls, nn.Embedding(30, data.n_items), loss_func=BCEWithLogitsLossFlat())
+    learn.fit(4, 0.5)
+    assert learn.predict("u01")[0] == [101, 102, 103, 104]
+
+
 def test_what_a_loader_would_ignore_is_refused():
     with pytest.raises(TypeError, match="only `after_batch`"):
         NegSampleDL(parts()[0], after_item=abs)
@@ -201,7 +209,7 @@ def test_histories_are_bucketed():
     def padding(**kwargs):
         return sum(int((x == 40).sum()) for x, _ in HistoryDL(parts()[0], 8, shuffle=True, seed=0, **kwargs))
 
-    assert padding() < padding(mix=1) / 2
+    assert 0 < padding() == padding(before_batch=[]) < padding(mix=1) / 2
 
 
 class LastFilm(nn.Module):

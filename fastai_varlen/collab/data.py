@@ -59,7 +59,7 @@ class RankingDataLoaders(DataLoaders):
         valid_col: Hashable = None,  # A column that is True in the rows to validate on, in place of a `split`
         seed: int | None = None,  # Of the split, the batches and the negatives
         bs: int = 4096,  # Most (user, item) pairs to score in a training batch
-        val_bs: int = EVAL_PAIRS,  # The same for evaluation
+        val_bs: int | None = None,  # The same for evaluation; `None` is about a quarter of a million
         val_n_neg: int | None = None,  # Sampled negatives to evaluate each user against; `None` is the full catalogue
         export_seen: bool = True,  # Let an export keep who has seen what, which `recommend` needs to leave it out?
         path: str | PathLike = ".",  # Where a learner saves its models
@@ -67,7 +67,7 @@ class RankingDataLoaders(DataLoaders):
         **kwargs: Any,  # For `NegSampleDL`: `n_neg`, `mode`, `dist`, `ahead` and so on. With `val_`, for evaluation
     ) -> RankingDataLoaders:
         "Loaders from a table with a user and an item in each row."
-        seed = resolve_seed(seed)
+        seed, val_bs = resolve_seed(seed), EVAL_PAIRS if val_bs is None else val_bs
         data = Interactions.from_df(
             df,
             user_col=kwargs.pop("user_name", user_col),
@@ -107,6 +107,7 @@ class RankingDataLoaders(DataLoaders):
         test_items: Any,  # User ids, or a table of further interactions with the same columns
         *,
         exclude: str | None = "all",  # Mask the items that a user has in `"all"` parts, in `"train"`, or `None`
+        with_labels: bool = False,  # For user ids: rank their validation items, with only training masked?
         **kwargs: Any,  # For `FullEvalDL`
     ) -> FullEvalDL:
         "A loader that ranks the full catalogue for those users. A table's interactions are the positives."
@@ -124,8 +125,10 @@ class RankingDataLoaders(DataLoaders):
             starts = run_starts(np.bincount(who, minlength=len(users)))
             rows = UserRows.of(replace(data, starts=starts, item_codes=what[who.argsort()].astype(np.int32)))
         else:
-            rows = UserRows(data, users.encode(test_items, '`recommend` has the fallback `unknown="popular"`.'))
-        like = {"bs": self.valid.bs, "device": self.valid.device, "after_batch": self.valid.after_batch, "seed": 0}
+            codes = users.encode(users.listed(test_items), '`recommend` has the fallback `unknown="popular"`.')
+            rows = UserRows(self.valid_ds.data if with_labels else data, codes)
+        last = self.loaders[-1]
+        like = {"bs": last.bs, "device": last.device, "after_batch": last.after_batch, "seed": 0}
         return FullEvalDL(rows, **{**like, "do_setup": False, **kwargs})
 
     def new_empty(self) -> RankingDataLoaders:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .interactions import Interactions, places_in_runs
 from .load import sampler_for
-from .rows import InteractionDL, UserRows
+from .rows import PerUserDL
 from ..draws import DrawScope
 from ..lengths import Ints, check_count
 from ..plan import Batching, Plan
@@ -27,14 +27,11 @@ __all__ = ['FullEvalDL', 'SampledEvalDL']
 EVAL_PAIRS = 2**18
 
 
-class CandidatesDL(InteractionDL):
+class CandidatesDL(PerUserDL):
     "A row of up to `width` candidates for each user."
 
     n_inp = 2
     width: int
-
-    def as_dataset(self, source: Any) -> Any:
-        return UserRows.of(source)
 
     def prepare_dataset(self) -> None:
         super().prepare_dataset()

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import torch
 from fastcore.foundation import L
+from fasttransform import Pipeline
 from numpy.typing import NDArray
 
 from .interactions import Catalog, Interactions, places_in_runs, run_starts
@@ -19,6 +20,8 @@ from .rows import codes_of, show_rows
 from ..core import Padded
 from ..lengths import Ints, check_count
 from ..load import BucketDL
+from ..routing import ShapeFields
+from ..shaping import Shaper
 from ..transforms import PadBatch
 
 # %% auto #0
@@ -97,7 +100,9 @@ class HistoryDL(BucketDL):
         if max_len is not None:
             check_count("max_len", max_len)
         self.max_len, dataset = max_len, self.as_dataset(dataset)
-        kwargs.setdefault("before_batch", PadBatch(dataset.c))
+        tfms = list(Pipeline(kwargs.get("before_batch")).fs)
+        if not any(isinstance(tfm, Shaper | ShapeFields) for tfm in tfms):
+            kwargs["before_batch"] = [*tfms, PadBatch(dataset.c)]
         super().__init__(dataset, bs, **kwargs | {"lens": dataset.lens.clip(None, max_len)})
 
     def as_dataset(self, source: Any) -> Any:
@@ -121,7 +126,7 @@ class HistoryDL(BucketDL):
 
     def show_batch(self, b: Any = None, max_n: int = 9, show: bool = True) -> Any:  # type: ignore[override]
         "Show a batch as a table of ids, or with `show=False` return the table."
-        rows = self.decode_batch(self.one_batch() if b is None else b, max_n)
+        rows = self.decode_batch(self.lending_lens().one_batch() if b is None else b, max_n)
         return show_rows(rows, ["history", "next"][: len(rows[0])], show)
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, show: bool = True) -> pd.DataFrame | None:

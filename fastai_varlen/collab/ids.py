@@ -105,6 +105,11 @@ class Ids:
     def _index(self) -> pd.Index:
         return as_index(self.values)
 
+    def listed(self, ids: Any) -> pd.Index:
+        "One id or several, as several."
+        single = not pd.api.types.is_list_like(ids) or (isinstance(ids, tuple) and isinstance(self.values[0], tuple))
+        return as_index([ids.item() if hasattr(ids, "cpu") else ids] if single else ids)
+
     def find(self, ids: Any) -> Ints:
         "The code of each id, and -1 for one that is unknown."
         return self._index.get_indexer(as_index(ids))

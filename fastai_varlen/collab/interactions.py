@@ -234,8 +234,9 @@ class Interactions:
     def __len__(self) -> int:
         return len(self.item_codes)
 
-    def __getitem__(self, idx: int) -> tuple[int, int]:
-        return int(self.user_codes[idx]), int(self.item_codes[idx])
+    def __getitem__(self, idx: int) -> tuple[Any, Any]:
+        users, items = self.catalog.users, self.catalog.items
+        return *users.decode([self.user_codes[idx]]), *items.decode([self.item_codes[idx]])
 
     def __repr__(self) -> str:
         return f"Interactions({len(self)} of {self.n_users} users with {self.n_items} items)"

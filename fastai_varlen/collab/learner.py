@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,11 +19,10 @@ from torch import Tensor, nn
 
 from ..callback import VarLenCallback
 from .data import RankingDataLoaders
-from .ids import as_index
 from .interactions import check_choice
 from .metrics import NDCGAtK, RecallAtK
 from .models import BPRLoss, RankingBCELoss, RankingDot
-from .rows import codes_of, show_rows
+from .rows import best_of, codes_of
 from ..lengths import check_count
 
 # %% auto #0
@@ -49,12 +47,6 @@ def _scores(learn: Learner, batch: Any) -> Tensor:
         raise ValueError(f"The model gives NaN scores for {user}. Train it again with a lower learning rate.")
     return scores.masked_fill(masked, math.nan)
 
-
-def _best(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    "The top `k` scores of each row and their places. NaN comes last."
-    places = scores.nan_to_num(-math.inf).topk(min(k, scores.shape[1])).indices
-    return scores.gather(1, places), places
-
 # %% ../../nbs/collab/learner.ipynb #d6a84684
 def recommend(
     learn: Learner,  # Trained on `RankingDataLoaders`, or loaded from an export
@@ -70,14 +62,13 @@ def recommend(
     if not isinstance(dls := learn.dls, RankingDataLoaders):
         raise TypeError(f"`recommend` needs a learner on `RankingDataLoaders`, not on {type(dls).__name__}.")
     user_ids, item_ids = dls.catalog.users, dls.catalog.items
-    single = isinstance(users, tuple) and isinstance(user_ids.values[0], tuple)
-    users = as_index([users] if single or not pd.api.types.is_list_like(users) else users)
+    users = user_ids.listed(users)
     known = (user_ids.find(users) >= 0) | (unknown == "raise")
     k = min(k, len(item_ids))
     items, scores = np.empty((len(users), k), np.int64), np.full((len(users), k), np.nan, np.float32)
     if not known.all():
         items[~known] = np.argsort(-dls.popularity, kind="stable")[:k]
-    if tops := [_best(_scores(learn, batch), k) for batch in dls.test_dl(users[known], exclude=exclude)]:
+    if tops := [best_of(_scores(learn, batch), k) for batch in dls.test_dl(users[known], exclude=exclude)]:
         scores[known], items[known] = (torch.cat(part).numpy() for part in zip(*tops))
     rows, ranks = np.nonzero(~np.isnan(scores) | ~known[:, None])
     columns = users[rows], ranks + 1, item_ids.values[items[rows, ranks]], scores[rows, ranks]
@@ -97,16 +88,9 @@ class RankingLearner(Learner):
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, *, k: int = 5, show: bool = True
     ) -> pd.DataFrame | None:
         "For some users, their positives beside the `k` candidates that the model puts first."
-        dl, catalog = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl, self.dls.catalog
-
-        def rows() -> Iterator[tuple[Any, ...]]:
-            for idx in dl.epoch_plan().flat()[:max_n]:
-                batch = dl.batch_of([idx])
-                scores, places = _best(_scores(self, batch), k)
-                best = codes_of(batch[1]).cpu().gather(1, places)[~scores.isnan()]
-                yield *dl.decode_batch(batch)[0][:2], catalog.items.decode(best)
-
-        return show_rows(list(rows()), [catalog.users.name, "positives", "recommended"], show)
+        dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        batch = dl.batch_of((np.random.permutation if shuffle else np.arange)(dl.n)[:max_n])
+        return dl.show_results(batch, _scores(self, batch), max_n, show, k)
 
 # %% ../../nbs/collab/learner.ipynb #7c4aa7cc
 def ranking_learner(

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from .interactions import Interactions, check_choice
-from .rows import InteractionDL, UserRows, codes_of
+from .rows import InteractionDL, PerUserDL, codes_of
 from .sampler import NegativeSampler
 from ..draws import DrawScope, item_uniforms
 from ..lengths import Ints, check_count
@@ -89,7 +89,7 @@ class NegSampleDL(InteractionDL):
         return super().item_lists(b, row)
 
 # %% ../../nbs/collab/load.ipynb #6c9c9ab3
-class UserDL(InteractionDL):
+class UserDL(PerUserDL):
     "Each user who has an interaction, once an epoch. In training it always shuffles."
 
     n_inp = 1
@@ -107,9 +107,6 @@ class UserDL(InteractionDL):
         self.with_items, self.headings = with_items, ("positives",) * with_items
         self._asked_for_order = shuffle is not None and not shuffle
         super().__init__(dataset, bs, bool(shuffle), **kwargs)
-
-    def as_dataset(self, source: Any) -> Any:
-        return UserRows.of(source)
 
     def prepare_dataset(self) -> None:
         super().prepare_dataset()

@@ -5,6 +5,7 @@
 # %% ../../nbs/collab/rows.ipynb #3fb1c9f7
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,13 @@ import pandas as pd
 from fastai.torch_core import display_df
 from fastcore.foundation import L
 from numpy.typing import NDArray
+from torch import Tensor
 
 from .interactions import Catalog, Interactions
 from ..planned import PlannedDL
 
 # %% auto #0
-__all__ = ['UserRows', 'InteractionDL']
+__all__ = ['UserRows', 'InteractionDL', 'PerUserDL']
 
 # %% ../../nbs/collab/rows.ipynb #c77719db
 @dataclass(eq=False)
@@ -51,13 +53,19 @@ class UserRows:
     def __len__(self) -> int:
         return len(self.users)
 
-    def __getitem__(self, idx: int) -> int:
-        return int(self.users[idx])
+    def __getitem__(self, idx: int) -> Any:
+        return self.catalog.users.decode([self.users[idx]])[0]
 
 # %% ../../nbs/collab/rows.ipynb #04191b35
 def codes_of(field: Any) -> Any:
     "The codes in a field of a batch, which may have features or lengths beside them."
     return field[0] if isinstance(field, tuple | list) else field
+
+
+def best_of(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    "The top `k` scores of each row and their places. NaN comes last."
+    places = scores.nan_to_num(-math.inf).topk(min(k, scores.shape[1])).indices
+    return scores.gather(1, places), places
 
 
 def _cell(value: Any, most: int = 6) -> str:
@@ -111,3 +119,22 @@ class InteractionDL(PlannedDL):
         "Show a batch as a table of ids."
         rows = self.decode_batch(self.one_batch() if b is None else b, max_n)
         return show_rows(rows, [self.dataset.catalog.users.name, *self.headings], show)
+
+    def show_results(self, b: Any, out: Any, max_n: int = 9, show: bool = True, k: int = 5) -> pd.DataFrame | None:
+        "Show each row's positives beside the `k` candidates with the best scores in `out`."
+        catalog, scores = self.dataset.catalog, codes_of(out)[:max_n].cpu().float()
+        scores, best = best_of(scores.masked_fill(b[-1][:max_n].cpu().isnan(), math.nan), k)
+        if len(b) == 3:  # without a field of candidates, the scores are for the whole catalogue
+            best = codes_of(b[1]).cpu().gather(1, best)
+        ids = [catalog.items.decode(items[~row.isnan()]) for items, row in zip(best, scores)]
+        rows = [(*row[:2], items) for row, items in zip(self.decode_batch(b, max_n), ids)]
+        return show_rows(rows, [catalog.users.name, "positives", "recommended"], show)
+
+# %% ../../nbs/collab/rows.ipynb #ca58e9f8
+class PerUserDL(InteractionDL):
+    "The base of loaders with a row for each user."
+
+    def as_dataset(self, source: Any) -> Any:
+        if "dataset" in vars(self) and isinstance(source, list | np.ndarray | pd.Series):  # from `test_dl`
+            return UserRows(self.dataset.data, self.dataset.catalog.users.encode(source))
+        return UserRows.of(source)
