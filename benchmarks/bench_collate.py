@@ -15,7 +15,7 @@ from benchmarks.harness import Table, alternate
 from fastai_varlen.all import collate, plan_batches
 
 BS = 64
-LENS = heavy_tail(8192)
+LENS = heavy_tail(3200)
 
 
 def one_sequence(n: int) -> dict[str, Any]:

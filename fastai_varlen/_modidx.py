@@ -1177,6 +1177,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'fastai_varlen.entries.Keys.check': ('entries.html#keys.check', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.Keys.of': ('entries.html#keys.of', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.Keys.ragged': ('entries.html#keys.ragged', 'fastai_varlen/entries.py'),
+                                       'fastai_varlen.entries._all_have_a_leaf': ( 'entries.html#_all_have_a_leaf',
+                                                                                   'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries._fits': ('entries.html#_fits', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries._holds_arrays': ('entries.html#_holds_arrays', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries._shape_clash': ('entries.html#_shape_clash', 'fastai_varlen/entries.py'),

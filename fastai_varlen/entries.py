@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 from numbers import Number
@@ -54,6 +55,15 @@ def entry_at(sample: Any, path: KeyPath) -> Any:
             return _ABSENT
         sample = sample.get(part, _ABSENT)
     return sample
+
+
+def _all_have_a_leaf(samples: Sequence[Any], path: KeyPath) -> bool:
+    "The quick check, for plain dicts."
+    for part in path:
+        if set(map(type, samples)) != {dict}:
+            return False
+        samples = [sample.get(part, _ABSENT) for sample in samples]
+    return not set(map(type, samples)) & {dict, type(_ABSENT)}
 
 
 def put(tree: Any, path: KeyPath, value: Any) -> None:
@@ -107,8 +117,9 @@ class Keys:
 
     def check(self, samples: Sequence[Any]) -> None:
         "Raise if a sample lacks a named entry, or has one where the masks go."
-        ragged, mask = self.ragged, self.mask or ()
-        for row, sample in enumerate(samples):
+        mask = self.mask or ()
+        ragged = [path for path in self.ragged if not _all_have_a_leaf(samples, path)]
+        for row, sample in enumerate(samples if ragged or mask else ()):
             for path in ragged:
                 if (value := entry_at(sample, path)) is _ABSENT:
                     has = [as_key(path) for path in leaves(sample)]
@@ -176,7 +187,7 @@ def ragged_entry(values: Sequence[Any], path: KeyPath) -> tuple[list[Tensor], li
     if len({tensor.dtype for tensor in tensors}) > 1:  # an empty list has a dtype that nobody chose
         dtype = reduce(torch.promote_types, {tensor.dtype for tensor, n in zip(tensors, lens) if n or not any(lens)})
         tensors = [tensor.to(dtype) for tensor in tensors]
-    if max(map(len, shapes)) > 1 and len({shape[1:] for shape in shapes}) > 1:
+    if max(map(len, shapes)) > 1 and len({tuple(shape)[1:] for shape in shapes}) > 1:
         empty = max(tensors, key=lambda tensor: tensor.ndim)[:0]  # nor has it the other axes
         tensors = [empty if shape == (0,) else tensor for tensor, shape in zip(tensors, shapes)]
         if len({tensor.shape[1:] for tensor in tensors}) > 1:
@@ -205,8 +216,12 @@ def pad_entry(tensors: list[Tensor], path: KeyPath, value: float, side: str = "r
 
 def stack_entry(values: Sequence[Any], path: KeyPath) -> Any:
     "An entry that is in neither list of keys: a tensor if it is made of numbers, and otherwise a list."
-    if set(map(type, values)) <= {bool, int, float}:
+    kinds = set(map(type, values))
+    if kinds <= {bool, int, float}:
         return torch.tensor(values)
+    if kinds == {Tensor}:
+        with suppress(RuntimeError):  # the checks below say why
+            return torch.stack(list(values))
     tensors: list[Any] = [as_tensor(value) for value in values]
     if odd := [row for row, tensor in enumerate(tensors) if tensor is None]:
         if len(odd) == len(values) or not any(isinstance(value, Tensor) for value in values):

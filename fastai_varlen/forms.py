@@ -21,6 +21,11 @@ from .draws import describe_item
 __all__ = ['as_jagged', 'as_packed', 'Flat', 'as_flat']
 
 # %% ../nbs/forms.ipynb #65c5661b
+try:
+    from torch.nested._internal.nested_tensor import NestedTensor
+except ImportError:
+    NestedTensor = None  # type: ignore[assignment, misc]
+
 _offsets_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
@@ -29,7 +34,12 @@ def jagged(values: Tensor, lens: Sequence[int]) -> Tensor:
     key = (tuple(lens), values.device, torch.is_inference_mode_enabled())
     if (offsets := _offsets_in_use.get(key)) is None:
         offsets = _offsets_in_use[key] = torch.tensor([0, *accumulate(lens)], device=values.device)
-    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lens), max_seqlen=max(lens))
+    if values.requires_grad or NestedTensor is None:
+        return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lens), max_seqlen=max(lens))
+    # The public function makes a differentiable view, which costs more than the rest of collating. This is the call
+    # that unpickles a jagged tensor.
+    bounds = {"min_seqlen": torch.empty(min(lens), 0), "max_seqlen": torch.empty(max(lens), 0)}
+    return NestedTensor(values, offsets, _metadata_cache=bounds)
 
 
 def _time_first(x: Padded) -> Tensor:

@@ -174,3 +174,15 @@ def test_packing_works_with_the_batch_off_the_cpu(device):
 def test_a_form_that_does_not_fit_is_refused(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_jagged_input_is_what_torch_makes_and_passes_gradients(needs_grad):
+    data, layer = torch.arange(12.0).view(2, 3, 2).requires_grad_(needs_grad), nn.Linear(2, 2)
+    x = as_jagged(Padded.create(data, [2, 3], dim=0))
+    theirs = torch.nested.as_nested_tensor([data[0, :2], data[1]], layout=torch.jagged)
+    assert type(x) is type(theirs) and torch.equal(x.to_padded_tensor(-1), theirs.to_padded_tensor(-1))
+    steps = layer(x)
+    (steps.amax(1) + torch.segment_reduce(steps.values(), "mean", offsets=steps.offsets())).sum().backward()
+    assert layer.bias.grad.tolist() == pytest.approx([4, 4])
+    assert not needs_grad or data.grad.any(2).tolist() == [[True, True, False], [True] * 3]
