@@ -79,7 +79,8 @@ def compare(name: str, bucketed: bool) -> dict[str, str]:
 
 def run() -> list[Table]:
     method = (
-        f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a batch, on one thread. `collate` gets plain dicts, and "
-        "`tensordict.collate` the same tensors as TensorDicts, whose making is not timed. Medians of five turns each."
+        f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a batch, on one thread. `collate` gets plain "
+        "dicts, and `tensordict.collate` the same tensors as TensorDicts, whose making is not timed. Medians of five "
+        "turns each."
     )
     return [Table("Collating dicts", method, [compare(name, bucketed) for name in CASES for bucketed in (True, False)])]

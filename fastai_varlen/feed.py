@@ -82,7 +82,8 @@ def _as_collection(batch: Any, entries: dict[Any, Any], kind: type = dict) -> An
 
 def _dict_inputs(fields: list[Any], form: str | None, names: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
     "The positional and the keyword arguments, with each dict in that form."
-    args, kwargs = [], {}
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
     for field in fields:
         if not isinstance(field, DictBatch) and not (form in DICT_FORMS and is_dict(field)):
             args.append(field)

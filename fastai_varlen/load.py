@@ -221,9 +221,15 @@ class BucketDL(SequenceDL):
         if budget is None:
             return plan
         sides, batches = self.field_widths()[0], []
+
+        def fit(sizes: Any, areas: Any) -> Any:
+            return sizes * item_costs(areas, self.cost) <= budget
+
         for batch in plan:
-            bounds = bounds_by_area(sides[batch], lambda sizes, areas: sizes * item_costs(areas, self.cost) <= budget)
-            batches += np.split(batch, bounds[1:-1])
+            bounds = bounds_by_area(sides[batch], fit)
+            even = np.array_split(batch, len(bounds) - 1)  # filling each part in turn would leave an item by itself
+            areas = np.array([sides[part].max(0).prod() for part in even])
+            batches += even if fit(np.array(list(map(len, even))), areas).all() else np.split(batch, bounds[1:-1])
         return Plan.from_batches(batches)
 
     def __iter__(self) -> Iterator[Any]:

@@ -165,3 +165,9 @@ def test_segmentation_masks_are_padded_with_their_own_value_and_come_back_whole(
     preds, targets = learn.get_preds()
     assert [tuple(pred.shape[1:]) for pred in preds] == [tuple(target.shape) for target in targets] == VALID
     assert learn.predict(3)[0].shape == SIZES[3]
+
+
+def test_a_batch_that_pads_past_the_budget_is_split_evenly():
+    images = [torch.ones(1, 4, 5)] * 5 + [torch.ones(1, 5, 4)]
+    dl = BucketDL(images, budget=120, before_batch=PadBatch(dim=AXES))
+    assert [len(x) for x in dl] == [3, 3]
