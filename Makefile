@@ -4,8 +4,10 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 QUARTO := scripts/with_quarto.sh
 export PATH := $(CURDIR)/$(BIN):$(PATH)
+# Importing fastai warns about torch.jit.script, which would end up in stored outputs
+export PYTHONWARNINGS := ignore:`torch.jit.script`:FutureWarning
 
-.PHONY: help demo test lint export check docs tutorials bench package
+.PHONY: help demo test lint outputs export check docs tutorials bench package
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -36,6 +38,10 @@ lint: .venv/.ready ## Run ruff on all code, and mypy on the package
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
+outputs: .venv/.ready ## Run the notebook NB=path, or all, and store the outputs
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test $(NB) --save --n-workers 2
+	$(BIN)/nbdev-clean
+
 export: .venv/.ready ## Write the modules and the README from the notebooks
 	$(BIN)/ruff format --quiet
 	$(BIN)/nbdev-clean
@@ -50,12 +56,11 @@ docs: .venv/.ready ## Build the site in _docs, and check its links
 	$(BIN)/python -m scripts.check_site _docs
 
 tutorials: .venv-peers/.ready ## Run every guide, also those that need outside data; SAVE=1 stores their outputs
-	$(PEERS)/python $(BIN)/nbdev-test --path nbs/tutorials --flags tutorial --n-workers 0 $(if $(SAVE),--save)
+	$(PEERS)/python $(BIN)/nbdev-test nbs/tutorials --flags tutorial --n-workers 0 $(if $(SAVE),--save)
 
 bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results.json
 	$(PEERS)/python -m benchmarks $(NAMES)
-	$(BIN)/nbdev-test --path nbs/benchmarks.ipynb --save
-	$(BIN)/nbdev-clean
+	$(MAKE) outputs NB=nbs/benchmarks.ipynb
 
 package: .venv/.ready ## Install the wheel, the sdist and the git checkout elsewhere, and run the demo from each
 	$(BIN)/python -m scripts.check_package
