@@ -30,7 +30,7 @@ from .shards import Shard, deal_batches
 __all__ = ['ShardedTrainer']
 
 # %% ../nbs/distributed.ipynb #84d62118
-require("accelerate", "distributed")  # without it, fastai's module fails with a `NameError`
+_ = require("accelerate", "distributed")  # without it, fastai's module fails with a `NameError`
 
 # %% ../nbs/distributed.ipynb #484d4054
 from fastai.distributed import DistributedTrainer
@@ -128,7 +128,7 @@ class ShardedTrainer(DistributedTrainer):
             )
         wrapper = self.accelerator.prepare(model)
         if wrapper is model:  # accelerate did not know of the other processes
-            vars(model).pop("_is_accelerate_prepared", None)
+            model.__dict__.pop("_is_accelerate_prepared", None)
             handler = self.accelerator.ddp_handler
             wrapper = DistributedDataParallel(model, **handler.to_kwargs() if handler else {})
         vars(wrapper)["_varlen_wraps"] = model

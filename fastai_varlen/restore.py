@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from fastai.learner import Learner
 from fastai.torch_core import apply, get_random_states, set_random_states
 from torch import Tensor, nn
@@ -30,7 +29,7 @@ def restored(learn: Learner) -> Iterator[None]:
     "On leaving, put back the weights, gradients, optimizer, callbacks and random generators of `learn`."
     modules = [one for top in (learn.model, learn.loss_func) if isinstance(top, nn.Module) for one in top.modules()]
     attributes = [(one, dict(vars(one))) for one in (learn, *learn.cbs, *modules)]
-    tables = [(table, dict(table)) for one in modules for table in (one._buffers, one._forward_pre_hooks)]
+    tables: list[Any] = [(table, dict(table)) for one in modules for table in (one._buffers, one._forward_pre_hooks)]
     grads = [(weights, weights.grad) for one in modules for weights in one.parameters(recurse=False)]
     buffers = [buffer for one in modules for buffer in one.buffers(recurse=False)]
     opt_state = learn.opt.state_dict() if learn.opt is not None else None

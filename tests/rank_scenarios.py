@@ -136,6 +136,11 @@ def one_batch():
 
 
 @scenario
+def no_validation_set():
+    return trained(learner(loaders(splits=(range(40), []), bs=8), metrics=Count()))
+
+
+@scenario
 def with_workers():
     return trained(learner(loaders(budget=250, num_workers=2)))
 

@@ -122,6 +122,7 @@ def naive_weights(steps, n_acc=1, reduction="mean"):
     "name, settings",
     [
         *((name, {}) for name in ("budget", "seven_batches", "one_batch", "skipped_items", "cancelled_batches")),
+        ("no_validation_set", {}),
         ("accumulation", {"n_acc": 25}),
         ("summed_loss", {"reduction": "sum"}),
     ],
