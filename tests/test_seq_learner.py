@@ -317,7 +317,7 @@ def test_a_model_is_normalised_once_and_only_when_it_is_new_or_you_ask():
 def test_statistics_are_exported():
     for learn in (learner(loaders()), learner(loaders(batch_tfms=SeqNormalize()), Peak())):
         learn.export()
-        torch.testing.assert_close(load_learner("export.pkl").predict(XS[41])[2], learn.get_preds()[0][1])
+        torch.testing.assert_close(load_learner("export.pkl").predict(XS[41])[2], learn.predict(XS[41])[2])
 
 
 def with_gap(idx):
