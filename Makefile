@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+CLEAN := $(BIN)/python -m scripts.clean_outputs && $(BIN)/nbdev-clean
 QUARTO := scripts/with_quarto.sh
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Importing fastai warns about torch.jit.script, which would end up in stored outputs
@@ -40,11 +41,11 @@ lint: .venv/.ready ## Run ruff on all code, and mypy on the package
 
 outputs: .venv/.ready ## Run the notebook NB=path, or all, and store the outputs
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test $(NB) --save --n-workers 2
-	$(BIN)/nbdev-clean
+	$(CLEAN)
 
 export: .venv/.ready ## Write the modules and the README from the notebooks
 	$(BIN)/ruff format --quiet
-	$(BIN)/nbdev-clean
+	$(CLEAN)
 	$(BIN)/nbdev-export
 	$(BIN)/python -m scripts.readme
 
@@ -57,6 +58,7 @@ docs: .venv/.ready ## Build the site in _docs, and check its links
 
 tutorials: .venv-peers/.ready ## Run every guide, also those that need outside data; SAVE=1 stores their outputs
 	$(PEERS)/python $(BIN)/nbdev-test nbs/tutorials --flags tutorial --n-workers 0 $(if $(SAVE),--save)
+	$(if $(SAVE),$(CLEAN))
 
 bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results.json
 	$(PEERS)/python -m benchmarks $(NAMES)

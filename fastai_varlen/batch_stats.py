@@ -30,7 +30,6 @@ class FieldSteps:
     lens: Ints  # As the items reach the padder
     kept: Ints  # After cropping, or the whole width if the padder interpolates
     widths: Ints  # Of a batch that holds the item alone
-    cropped: NDArray  # Is the item cropped?
     interpolated: bool
 
     @classmethod
@@ -41,7 +40,7 @@ class FieldSteps:
             lens = lens_after(dl.after_item.fs, dl.field_lens[at], 0 if dl.training else 1)
             kept = lens if shaper.max_len is None else np.minimum(lens, shaper.max_len)
             lens, kept, widths = (one.reshape(len(lens), -1) for one in (lens, kept, shaper.widths(lens)))
-            fields.append(cls(lens, kept, widths, (kept < lens).any(1), isinstance(shaper, Interpolate)))
+            fields.append(cls(lens, kept, widths, isinstance(shaper, Interpolate)))
         return fields
 
 # %% ../nbs/batch_stats.ipynb #2cf86a74

@@ -107,7 +107,7 @@ class BatchReport:
 
     @property
     def n_cropped(self) -> int:
-        return int(np.any([field.cropped for field in self.fields], axis=0).sum())
+        return int(np.any([(field.kept < field.lens).any(1) for field in self.fields], axis=0).sum())
 
     def _limit(self) -> str:
         dl = self.dl
