@@ -235,9 +235,8 @@ class PlannedDL(TfmdDL):
 
     def pass_plan(self) -> tuple[Plan, Plan]:
         "The batches of a whole pass, and their keys for `item_uniforms`."
-        plan = self.epoch_plan()
-        keys = plan.with_values(draw_keys(plan.flat()))
-        return (plan, keys) if self.shard is None else (plan[self.shard.turns], keys[self.shard.turns])
+        plan, mine = self.epoch_plan(), self.shard.turns if self.shard else slice(None)
+        return plan[mine], plan.with_values(draw_keys(plan.flat()))[mine]
 
     def __len__(self) -> int:
         return len(self.epoch_plan() if self.shard is None else self.shard.table) - self.progress.start
@@ -245,9 +244,8 @@ class PlannedDL(TfmdDL):
     def __iter__(self) -> Iterator[Any]:
         self.before_iter()
         (plan, keys), progress = self.pass_plan(), self.progress
-        epoch, todo = self.epoch, slice(progress.start, None)
-        shard, advance = self.shard, self.shuffle or self.training
-        with progress.one_pass(len(plan), advance, shard.n_ranks if shard else 1) as count_batch:
+        epoch, todo, shard = self.epoch, slice(progress.start, None), self.shard
+        with progress.one_pass(len(plan), self.shuffle or self.training, shard.n_ranks if shard else 1) as count_batch:
             for step, (batch, batch_keys) in enumerate(self._fetched(plan[todo], keys[todo], epoch), todo.start):
                 count_batch()
                 if shard:
