@@ -24,7 +24,7 @@ from benchmarks.harness import Table, memory_mb
 from fastai_varlen.all import MelSpec, WindowDataLoaders, get_audio_files, read_audio
 
 SR, SECS, HOP_SECS, BS = 32_000, 5, 2.5, 64
-TIMED_FILES, ROUNDS, MEMORY_BATCHES = 6, 3, 8
+TIMED_FILES, ROUNDS, MEMORY_BATCHES = 4, 3, 6
 
 
 class SeekAndRead(Dataset):
@@ -101,10 +101,10 @@ def peak_memory(files: list[Path]) -> tuple[int, float]:
 
 
 def three_hours(source: Path, path: Path) -> Path:
-    minute = read_audio(source, 16_000)[0, : 60 * 16_000].numpy()
-    with sf.SoundFile(path, "w", 16_000, 1) as out:
+    minute = read_audio(source, 8000)[0, : 60 * 8000].numpy()
+    with sf.SoundFile(path, "w", 8000, 1) as out:
         for second in np.tile(np.arange(60), 180):
-            out.write(minute[second * 16_000 :][:16_000])
+            out.write(minute[second * 8000 :][:8000])
     return path
 
 
@@ -123,7 +123,7 @@ def memory(files: list[Path], scratch: Path) -> Table:
     return Table(
         "Memory without a cache",
         f"Peak resident memory above the imports, in a fresh process that indexes the files and loads {MEMORY_BATCHES} "
-        "shuffled batches as above. The three-hour file is a looped minute, as 16 kHz mono OGG.",
+        "shuffled batches as above. The three-hour file is a looped minute, as 8 kHz mono OGG.",
         [
             {"Recordings": name, "Windows": f"{n:,}", "Peak MB": f"{mb:.0f}", "Growth": f"{mb / base - 1:+.0%}"}
             for name, (n, mb) in found.items()

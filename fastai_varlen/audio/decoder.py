@@ -5,10 +5,13 @@
 # %% ../../nbs/audio/decoder.ipynb #ac296f31
 from __future__ import annotations
 
+import io
 import os
+import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import lru_cache
 from os import PathLike
 from threading import Lock
 from typing import Any
@@ -34,6 +37,7 @@ Samples = NDArray[np.float32]
 _BLOCK = 2**18  # Samples decoded at a time
 _UNKNOWN_LENGTH = 2**63 - 1
 _MP3_LEAD = 16 * 1152  # A frame may keep its bits in the ten before it
+_MP3_RATE_RANGE = 40  # The highest bit rate over the lowest
 _OGG_LEAD = 8192  # The longest Vorbis block
 _OGG_PAGE_BYTES, _OGG_PAGE_SAMPLES = 65_307, 255 * 4096  # The most that a page holds
 _stderr_lock = Lock()
@@ -42,6 +46,11 @@ _stderr_lock = Lock()
 class _Stream(sf.SoundFile):
     def seekable(self) -> bool:
         return False  # or else soundfile seeks after each read
+
+    def close(self) -> None:
+        super().close()
+        if isinstance(self.name, _Stretched):
+            self.name.close()
 
 
 @contextmanager
@@ -74,10 +83,49 @@ def existing_file(path: Any) -> str:
     return path
 
 
-def _open(path: str) -> _Stream:
+def file_stamp(path: Any) -> tuple[str, tuple[int, ...]]:
+    "The path, and numbers that change with the file: its size and its date come first."
+    stat = os.stat(path := existing_file(path))
+    return path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+
+
+class _Stretched(io.BufferedReader):
+    "An MP3 that seems longer than it is, so that libsndfile guesses no length that cuts it short."
+
+    def __init__(self, path: str):
+        super().__init__(io.FileIO(path))
+        self.size = os.path.getsize(path)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return (
+            super().seek(self.size * _MP3_RATE_RANGE + offset)
+            if whence == os.SEEK_END
+            else super().seek(offset, whence)
+        )
+
+    def readinto(self, buffer: Any) -> int:
+        is_tag = self.tell() == self.size * _MP3_RATE_RANGE - len(buffer)  # the decoder looks for one at the end
+        return len(buffer) if is_tag else super().readinto(buffer)
+
+
+@lru_cache(2**17)
+def _understates(path: str, stamp: tuple[int, ...], frames: int) -> bool:
+    "Is there audio after `frames`? An MP3 without a Xing tag has its length guessed from its first frame's bit rate."
+    with open(path, "rb") as file:
+        head = file.read(10)
+        file.seek(10 + sum(byte << 7 * at for at, byte in enumerate(head[:5:-1])) if head.startswith(b"ID3") else 0)
+        if re.search(b"Xing|Info", file.read(64)):
+            return False
+    with suppress(sf.LibsndfileError), _no_stderr(), _Stream(_Stretched(path)) as audio:
+        audio.seek(frames + 1152)
+        return len(audio.read(1)) > 0
+    return False
+
+
+def _open(path: str, stretched: bool = False) -> _Stream:
     try:
         with _no_stderr() if path.lower().endswith(".mp3") else nullcontext():
-            return _Stream(path if os.name == "nt" else os.fsencode(path))
+            return _Stream(_Stretched(path) if stretched else path if os.name == "nt" else os.fsencode(path))
     except sf.LibsndfileError as error:
         reason = "it is damaged, or not WAV, FLAC, OGG, MP3 or AIFF" if os.path.getsize(path) else "it is empty"
         raise AudioFileError(path, reason if os.access(path, os.R_OK) else "permission is denied") from error
@@ -89,8 +137,11 @@ class Decoder:
     def __init__(self, path: str | PathLike):
         self.path = existing_file(path)
         self.file = _open(self.path)
+        self._stretched = self.file.format == "MP3" and _understates(*file_stamp(path), self.file.frames)
+        if self._stretched:
+            self._reopen()
         self.frames, self.sr, self.channels = self.file.frames, self.file.samplerate, self.file.channels
-        self.knows_length = self.frames != _UNKNOWN_LENGTH
+        self.knows_length = self.frames != _UNKNOWN_LENGTH and not self._stretched
         self.at, self.ended = 0, False
 
     def __enter__(self) -> Decoder:
@@ -98,6 +149,10 @@ class Decoder:
 
     def __exit__(self, *error: Any) -> None:
         self.file.close()
+
+    def _reopen(self) -> None:
+        self.file.close()
+        self.file = _open(self.path, self._stretched)
 
     def move_to(self, start: int) -> None:
         "Go to sample `start`, before any read."
@@ -109,8 +164,7 @@ class Decoder:
                 if target := self._safe_seek(start):
                     self.at = self.file.seek(target)
             except sf.LibsndfileError:  # in a damaged file; reading from the top still works
-                self.file.close()
-                self.file = _open(self.path)
+                self._reopen()
             for _ in self.blocks(start - self.at):
                 pass
 

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastcore.foundation import L
 
-from .decoder import AudioFileError, Decoder, existing_file
+from .decoder import AudioFileError, Decoder, file_stamp
 
 # %% auto #0
 __all__ = ['get_audio_files', 'AudioHeader', 'read_header']
@@ -68,12 +68,6 @@ _MAX_SECS = 10 * 24 * 3600
 _DENSE = 100  # More samples than this in a byte are either silence or a false header
 _ALWAYS_PLAUSIBLE = 2**24
 _STREAMED_BYTES = 2**31 - 2**16  # A recorder that cannot know a WAV's size writes at least this
-
-
-def file_stamp(path: Any) -> tuple[str, tuple[int, ...]]:
-    "The path, and numbers that change with the file: its size and its date come first."
-    stat = os.stat(path := existing_file(path))
-    return path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
 
 
 def _holds_half(audio: Decoder) -> bool:

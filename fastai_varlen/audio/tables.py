@@ -74,16 +74,29 @@ def _column(df: pd.DataFrame, argument: str, name: Any) -> list[Any]:
 def _located(root: Path, name: str) -> Path:
     "The file, also if the table was written on a system with other slashes or another way to spell accents."
     forms = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    paths = (root / os.path.expanduser(form) for form in forms)
+    paths = (root / os.path.expanduser(form) for form in (*forms, _canonical(name)))
     return next((path for path in paths if os.path.exists(path)), root / name)
+
+
+def _canonical(name: Any) -> Any:
+    "One spelling for names that look the same."
+    return " ".join(unicodedata.normalize("NFC", name).split()) if isinstance(name, str) else name
+
+
+def _warn_of_twins(what: str, names: Iterable[Any]) -> None:
+    first: dict[str, Any] = {}
+    for name in dict.fromkeys(names):
+        if (twin := first.setdefault(unicodedata.normalize("NFKC", str(name)).casefold().rstrip("."), name)) != name:
+            warnings.warn(
+                f"{twin!r} and {name!r} count as two {what}. If they are one, spell them alike.", stacklevel=4
+            )
 
 
 def _labels(cell: Any, delimiter: str | None, where: str) -> list[Any]:
     if isinstance(cell, str) and re.fullmatch(r"\[\s*(['\"].*['\"])?\s*\]", cell):
         raise ValueError(f"The label of {where} is the text of a list, {cell}. Apply `ast.literal_eval` to the column.")
     parts = cell if is_several(cell) else [cell] if delimiter is None or cell is None else str(cell).split(delimiter)
-    labels = (label for label in map(_clean, parts) if label is not None)
-    return [unicodedata.normalize("NFC", label) if isinstance(label, str) else label for label in labels]
+    return [_canonical(label) for label in map(_clean, parts) if label is not None]
 
 
 def _seconds(cell: Any, where: str) -> float:
@@ -148,9 +161,11 @@ def read_recordings(
                 raise ValueError(f"The span of {where} ends at {end:g} s, before its start at {start:g} s. Mend it.")
             recording.spans.append((start, end, labels))
         if "group_col" in cell:
-            _agree(recording, "group", cell["group_col"], where)
+            _agree(recording, "group", _canonical(cell["group_col"]), where)
         if "valid_col" in cell:
             _agree(recording, "is_valid", _TRUTH.get(str(cell["valid_col"]).lower()), where)
+    _warn_of_twins("labels", (label for one in by_file.values() for label in one.all_labels()))
+    _warn_of_twins("groups", (one.group for one in by_file.values()))
     return list(by_file.values()), several
 
 # %% ../../nbs/audio/tables.ipynb #e7904853

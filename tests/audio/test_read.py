@@ -71,6 +71,29 @@ def test_a_file_that_ends_early_gives_what_it_has_and_is_named(suffix):
     assert read_header(path, verify=True) == (part.shape[1], SR, 1, True)
 
 
+@pytest.mark.filterwarnings("ignore:.*ends before")
+@pytest.mark.parametrize("loud_first", [True, False])
+def test_a_variable_rate_mp3_without_its_length_tag_is_read_whole(loud_first, capfd):
+    parts = [0.2 * np.random.default_rng(0).standard_normal(44_100), tone(440, 3, 44_100, amplitude=1e-4)]
+    path = write(
+        "a.mp3",
+        np.concatenate(parts if loud_first else parts[::-1]),
+        44_100,
+        bitrate_mode="VARIABLE",
+        compression_level=0.3,
+    )
+    tagged, data = read_audio(path), path.read_bytes()
+    path.write_bytes(data[data.index(b"\xff\xfb", 200) :])
+    assert abs(sf.info(path).frames / tagged.shape[1] - 1) > 0.05
+    whole = read_audio(path)
+    assert np.allclose(
+        whole[:, 1105:][:, : tagged.shape[1]], tagged, atol=1e-6
+    )  # only the tag tells the encoder's delay
+    assert np.allclose(read_audio(path, start=150_000, frames=999), whole[:, 150_000:150_999], atol=1e-6)
+    assert read_header(path).frames >= read_header(path, verify=True).frames == whole.shape[1]
+    assert not capfd.readouterr().err
+
+
 def test_a_header_without_a_length_is_counted():
     path = write("stream.flac", chirp(3))
     whole = read_audio(path)

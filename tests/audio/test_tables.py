@@ -41,6 +41,12 @@ def test_a_label_for_each_file_however_it_is_spelt():
     assert labels("id,bird\né,7\n,\n", folder="sub", suff=".wav") == {"é": "7"}
 
 
+def test_names_that_look_the_same_are_one_and_near_twins_draw_a_warning():
+    assert load("f,y\na.wav,blue\xa0tit\nb.wav,blue  tit\nc.wav,e\u0301\nd.wav,é\n").vocab == ["blue tit", "é"]
+    with pytest.warns(UserWarning, match="'north' and 'NORTH' count as two groups"):
+        load("f,y,s\na.wav,owl,north\nb.wav,owl,NORTH\n", group_col="s")
+
+
 def test_several_labels_come_from_a_delimiter_lists_or_rows():
     expected = {"a": ["owl", "wren"], "b": ["wren"], "c": []}
     assert labels("f,y\na.wav,wren; owl\nb.wav,wren\nc.wav,\n", label_delim=";") == expected
