@@ -81,8 +81,8 @@ def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
     peer = next(iter(medians.values()))
     return Table(
         "An epoch of windows",
-        f"{count} shuffled windows of {SECS} s, every {HOP_SECS} s, from {len(files)} of the Singularity OGG files (48 kHz "
-        f"stereo), mixed down, resampled to 32 kHz and turned into (128, 624) mel spectrograms. Batches of {BS}, one "
+        f"{count} shuffled windows of {SECS} s, every {HOP_SECS} s, from {len(files)} of the Singularity OGG files "
+        f"(48 kHz stereo), mixed down, resampled to 32 kHz and turned into (128, 624) mels. Batches of {BS}, one "
         f"thread, no workers, median of {ROUNDS} alternating rounds. First epochs include building the loader. The "
         "recordings and the folder cache are in the system's page cache; a cache too large for that runs at the "
         "disk's speed.",

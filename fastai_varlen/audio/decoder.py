@@ -49,7 +49,7 @@ class _Stream(sf.SoundFile):
 
     def close(self) -> None:
         super().close()
-        if isinstance(self.name, _Stretched):
+        if hasattr(self.name, "close"):
             self.name.close()
 
 

@@ -6,9 +6,11 @@
 from __future__ import annotations
 
 import math
+import mmap
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ from .mel import MelSpec
 from .read import as_audio, at_rate, span_blocks
 from .windows import Grid, is_windows
 from ..lengths import Ints
+from ..rows import Rows
 from ..transforms import RepeatPad, check_choice
 
 # %% auto #0
@@ -38,6 +41,27 @@ class Loaded(NamedTuple):
     values: Samples  # Of the whole window, padding included
     real: int  # Samples that came from the recording, at the loader's rate
     problem: str | None = None
+
+
+class _MappedRows(Rows):
+    def new_batch(self, widths: Sequence[int]) -> Any:
+        "Memory straight from the system. On the heap, batches this large leave holes that raise the peak at random."
+        first = self.arrays[0]
+        if not isinstance(first, np.ndarray) or not first.size:
+            return super().new_batch(widths)
+        shape = (len(self), *first.shape[:-1], *widths)
+        memory = mmap.mmap(-1, math.prod(shape) * self.dtype.itemsize, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # only Linux has them
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.ndarray(shape, self.dtype, memory)
+
+
+class StackWindows(RepeatPad):
+    "Windows come filled. As a `RepeatPad`, this has `SeqNormalize` scale the fill too, and refills a cropped window."
+
+    def shape(self, values: Any, *args: Any, **kwargs: Any) -> Any:
+        rows = Rows.of(values, self.dim)
+        return super().shape(_MappedRows(rows.arrays, rows.lens, rows.axes, rows.dtype), *args, **kwargs)
 
 
 def cut_spans(path: Any, sr: int, firsts: Ints, counts: Ints) -> Iterator[Samples]:
@@ -72,8 +96,7 @@ class LoadWindow(AudioSource):
         on_error: str = "skip",
         verify: bool = False,
     ):
-        # Windows come filled. This tells `SeqNormalize` to scale the fill too, and refills what a transform crops
-        super().__init__(sr, spec, RepeatPad())
+        super().__init__(sr, spec, StackWindows())
         check_choice("fill", fill, ("zeros", "repeat"))
         check_choice("on_error", on_error, ("skip", "raise"))
         self.grid, self.fill, self.on_error, self.verify = Grid(secs, hop_secs, tail), fill, on_error, verify
