@@ -7,8 +7,17 @@ website:
         contents:
           - tutorials/strategy.ipynb
           - report.ipynb
+          - tutorials/time_series.ipynb
+          - tutorials/own_model.ipynb
           - tutorials/plain_pytorch.ipynb
+          - tutorials/long_recordings.ipynb
+          - tutorials/dicts_and_tokens.ipynb
+          - tutorials/ragged_images.ipynb
+          - tutorials/recommenders.ipynb
+          - tutorials/own_loader.ipynb
+          - tutorials/several_gpus.ipynb
           - benchmarks.ipynb
+          - tutorials/limits.ipynb
       - section: Data
         contents:
           - blocks.ipynb
@@ -17,12 +26,16 @@ website:
           - labels.ipynb
           - frames.ipynb
           - missing.ipynb
+          - splitters.ipynb
           - ragged.ipynb
+          - store.ipynb
           - core.ipynb
       - section: Loaders
         contents:
           - load.ipynb
           - plan.ipynb
+          - widths.ipynb
+          - tune.ipynb
           - planned.ipynb
           - sequence_dl.ipynb
           - testing.ipynb
@@ -30,11 +43,13 @@ website:
         contents:
           - transforms.ipynb
           - augment.ipynb
+          - masks.ipynb
           - normalize.ipynb
       - section: Dicts and jagged batches
         contents:
           - structured.ipynb
           - dicts.ipynb
+          - dictbatch.ipynb
           - forms.ipynb
       - section: Models
         contents:
@@ -43,29 +58,54 @@ website:
           - layers.ipynb
           - pooling.ipynb
           - losses.ipynb
+          - ctc.ipynb
           - metrics.ipynb
           - callback.ipynb
           - feed.ipynb
+          - distributed.ipynb
       - section: Audio
         contents:
           - audio/block.ipynb
-          - audio/core.ipynb
-          - audio/decoder.ipynb
+          - audio/data.ipynb
+          - audio/loader.ipynb
+          - audio/predict.ipynb
+          - audio/plots.ipynb
           - audio/files.ipynb
-          - audio/mel.ipynb
           - audio/read.ipynb
+          - audio/mel.ipynb
+          - audio/windows.ipynb
+          - audio/cache.ipynb
+          - audio/sampling.ipynb
+          - audio/tables.ipynb
+          - audio/core.ipynb
+          - audio/source.ipynb
+          - audio/expand.ipynb
+          - audio/decoder.ipynb
+      - section: Recommenders
+        contents:
+          - collab/data.ipynb
+          - collab/learner.ipynb
+          - collab/interactions.ipynb
+          - collab/sampler.ipynb
+          - collab/load.ipynb
+          - collab/evaluation.ipynb
+          - collab/history.ipynb
+          - collab/metrics.ipynb
+          - collab/models.ipynb
+          - collab/tables.ipynb
+          - collab/ids.ipynb
+          - collab/rows.ipynb
       - section: Building blocks
         contents:
+          - agreement.ipynb
           - all.ipynb
           - arguments.ipynb
           - batch_plots.ipynb
           - batch_stats.ipynb
           - batchwise.ipynb
           - columns.ipynb
-          - ctc.ipynb
           - datasets.ipynb
           - demo.ipynb
-          - dictbatch.ipynb
           - dictshow.ipynb
           - drawing.ipynb
           - draws.ipynb
@@ -75,15 +115,16 @@ website:
           - gather.ipynb
           - lengths.ipynb
           - masking.ipynb
-          - masks.ipynb
           - packing.ipynb
           - progress.ipynb
+          - ranks.ipynb
+          - restore.ipynb
           - routing.ipynb
           - rows.ipynb
           - seqlist.ipynb
           - shaping.ipynb
+          - shards.ipynb
           - show.ipynb
           - sources.ipynb
-          - store.ipynb
           - survey.ipynb
           - task.ipynb

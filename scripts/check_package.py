@@ -28,6 +28,10 @@ for module, extra in [("tensordict", "tensordict"), ("accelerate", "distributed"
 """
 
 
+def installed(python: Path) -> set[str]:
+    return set(subprocess.check_output([python, "-m", "pip", "freeze"], text=True).splitlines())
+
+
 def main() -> None:
     with TemporaryDirectory() as name:
         folder = Path(name)
@@ -42,10 +46,14 @@ def main() -> None:
         run("git", "clone", "--quiet", ROOT, "source")
         run(sys.executable, "-m", "build", "--outdir", "dist", "source")
         sources = [*folder.glob("dist/*.whl"), *folder.glob("dist/*.tar.gz"), f"git+{(folder / 'source').as_uri()}"]
+        run(python, "-m", "pip", "install", "--quiet", "fastai")
+        before = installed(python)
         for source in sources:
             print(f"\nInstalling {source}", flush=True)
             run(python, "-m", "pip", "install", "--quiet", source)
             run(python, "-m", "pip", "check")
+            if changed := before - installed(python):
+                sys.exit(f"Installing beside the current fastai replaced {', '.join(sorted(changed))}.")
             run(python, "-c", CHECKS)
             run(python.with_name("varlen-demo"), "--epochs", "1")
             run(python, "-m", "pip", "uninstall", "--quiet", "--yes", "fastai_varlen")
