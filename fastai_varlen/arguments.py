@@ -5,6 +5,7 @@
 # %% ../nbs/arguments.ipynb #de2302a3
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
 import warnings
@@ -16,7 +17,7 @@ from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
 
 # %% auto #0
-__all__ = ['own_settings', 'check_loader_arguments']
+__all__ = ['own_settings', 'loader_copy', 'check_loader_arguments']
 
 # %% ../nbs/arguments.ipynb #da52042d
 _FASTAI = {"dataset", "verbose", "do_setup", *DataLoader._methods, *inspect.signature(TfmdDL.__init__).parameters}
@@ -49,6 +50,15 @@ def own_settings(dl: Any) -> dict[str, Any]:
             f"Set `self.{missing[0]}` before calling `super().__init__`."
         )
     return {name: getattr(dl, name) for name in names}
+
+# %% ../nbs/arguments.ipynb #ad33facd
+def loader_copy(dl: Any) -> Any:
+    "A shallow copy of `dl` whose workers fetch from the copy."
+    twin = copy.copy(dl)
+    twin.fake_l = copy.copy(dl.fake_l)
+    twin.fake_l.d = twin.fake_l.default = twin
+    twin.fake_l.dataset = twin.fake_l
+    return twin
 
 # %% ../nbs/arguments.ipynb #a315c0ad
 def check_loader_arguments(cls: type, kwargs: Mapping[str, Any]) -> None:

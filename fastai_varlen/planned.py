@@ -5,7 +5,6 @@
 # %% ../nbs/planned.ipynb #c956834f
 from __future__ import annotations
 
-import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from itertools import islice
@@ -20,7 +19,8 @@ from fastai.torch_core import to_detach, to_device
 from fasttransform import explode_types
 from numpy.typing import NDArray
 
-from .arguments import check_loader_arguments, own_settings
+from .arguments import check_loader_arguments, loader_copy, own_settings
+from .callers import check_not_behind
 from .datasets import describe_source, drop_splits, with_fastai_methods
 from .dictbatch import move_dicts
 from .draws import DrawScope, draw_keys
@@ -242,6 +242,8 @@ class PlannedDL(TfmdDL):
         return len(self.epoch_plan() if self.shard is None else self.shard.table) - self.progress.start
 
     def __iter__(self) -> Iterator[Any]:
+        if self.shuffle:
+            check_not_behind(self.epoch)
         self.before_iter()
         (plan, keys), progress = self.pass_plan(), self.progress
         epoch, todo, shard = self.epoch, slice(progress.start, None), self.shard
@@ -342,8 +344,6 @@ class PlannedDL(TfmdDL):
 
     def twin(self) -> Any:
         "A copy that shares this loader's epoch and position, so that either one tells where training stands."
-        twin = copy.copy(self)
-        twin.fake_l, twin._plans = copy.copy(self.fake_l), {}
-        twin.fake_l.d = twin.fake_l.default = twin
-        twin.fake_l.dataset = twin.fake_l
+        twin = loader_copy(self)
+        twin._plans = {}
         return twin

@@ -103,6 +103,7 @@ website:
           - batch_plots.ipynb
           - batch_stats.ipynb
           - batchwise.ipynb
+          - callers.ipynb
           - columns.ipynb
           - datasets.ipynb
           - demo.ipynb

@@ -267,3 +267,12 @@ def test_start_epoch_in_a_second_fit_and_validation_leave_the_epochs_right():
     resumed.validate(0)
     resumed.fit(3, start_epoch=2)
     assert resumed.batches.seen[10:] == unbroken.batches.seen[30:]
+
+
+def test_start_epoch_without_the_callback_names_it():
+    learn = toy_learner(toy_dls(bs=4), cbs=Batches())
+    with pytest.raises(RuntimeError, match="VarLenCallback"):
+        learn.fit(3, start_epoch=2)
+    learn.dls.train.set_epoch(2)
+    learn.fit(3, start_epoch=2)
+    assert learn.batches.seen == fitted(3).batches.seen[20:]

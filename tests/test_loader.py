@@ -326,3 +326,10 @@ def test_a_foreign_item_transform_does_not_depend_on_the_batch():
         return {n: x[0].item() for xs, ns in dl for x, n in zip(xs, ns.tolist())}
 
     assert values(2) == values(7) and len(set(values(2).values())) == 60
+
+
+def test_a_stored_state_of_format_1_gives_the_same_batches():
+    """A change to the planner that fails this needs a new state format, and must still read this one."""
+    dl = BucketDL([(torch.ones(n), n) for n in range(1, 13)], 3, shuffle=True)
+    dl.load_state_dict({"format": 1, "seed": 5, "epoch": 1, "batches": 2, "plan": 140335003})
+    assert [y.tolist() for _, y in dl] == [[11, 9, 8], [6, 1, 5]]

@@ -5,7 +5,6 @@
 # %% ../../nbs/audio/loader.ipynb #d11ac966
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +22,7 @@ from .files import read_header
 from .mel import MelSpec
 from .sampling import WindowIndex, balance_weights, draw_evenly
 from .source import Loaded, LoadWindow
+from ..callers import calling_learner
 from ..columns import scan
 from ..core import Padded, plain
 from ..draws import DrawScope, item_uniforms
@@ -37,14 +37,6 @@ from ..transforms import check_choice
 __all__ = ['WindowDL', 'WindowBlock']
 
 # %% ../../nbs/audio/loader.ipynb #45d02cdd
-def _inside_predict() -> bool:
-    "`Learner.predict` makes a test loader like any other, and keeps only its first row."
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not Learner.predict.__code__:
-        frame = frame.f_back
-    return frame is not None
-
-# %% ../../nbs/audio/loader.ipynb #f1796a56
 class WindowDL(SequenceDL):
     "A loader of the windows of recordings."
 
@@ -79,7 +71,7 @@ class WindowDL(SequenceDL):
         super().prepare_dataset()
         if self.balance and self.n and self.training:
             self._classes()
-        if self.origin == "test" and self.n > 1 and _inside_predict():
+        if self.origin == "test" and self.n > 1 and calling_learner(Learner.predict) is not None:
             warnings.warn(
                 f"`predict` gives only the first of the {self.n} windows of {self.index.path(0)}. For all of them, use "
                 "`predict_recordings`.",
