@@ -38,7 +38,8 @@ def run() -> list[Table]:
     method = (
         f"What `varlen-demo` does on the {len(xs):,} Asterisk prompts that are not empty: the default CNN tells five "
         "voices apart from 40 mel bands, for three epochs at `bs=32` with a random fifth held out, on one thread. "
+        "The buckets also have a `budget` of four mean batches, which splits the longest few. "
         "Seconds are the median of three seeds and include validation; accuracy is their mean. Interpolation goes to "
-        "the median length, so it also throws most of the audio away, which this task survives."
+        "the median length, so it throws away most of a long recording, which this task survives."
     )
     return [Table("Three ways to batch the Asterisk prompts", method, rows)]

@@ -52,10 +52,10 @@ def own_settings(dl: Any) -> dict[str, Any]:
     return {name: getattr(dl, name) for name in names}
 
 # %% ../nbs/arguments.ipynb #ad33facd
-def loader_copy(dl: Any) -> Any:
+def loader_copy(dl: Any, **changes: Any) -> Any:
     "A shallow copy of `dl` whose workers fetch from the copy."
     twin = copy.copy(dl)
-    twin.fake_l = copy.copy(dl.fake_l)
+    vars(twin).update(changes, fake_l=copy.copy(dl.fake_l))
     twin.fake_l.d = twin.fake_l.default = twin
     twin.fake_l.dataset = twin.fake_l
     return twin

@@ -96,14 +96,15 @@ def compare(
 ) -> Iterator[Trial]:
     "Train the default model in each way."
     settings: dict[str, Any] = {
-        "interpolated": {"pad": Interpolate(max(int(np.median(xs.lens)), 1))},
-        "random, padded": {"mix": 1},
-        "bucketed": {},
+        "interpolated": {"bs": bs, "pad": Interpolate(max(int(np.median(xs.lens)), 1))},
+        "random, padded": {"bs": bs, "mix": 1},
+        # The few longest items go in smaller batches, so that none costs more than four mean batches
+        "bucketed": {"max_bs": bs, "budget": max(int(4 * bs * xs.lens.mean()), int(xs.lens.max()))},
     }
     for name in ways:
         print(f"\nTraining: {name}", flush=True)
         set_seed(seed)
-        dls = SeqDataLoaders.from_arrays(xs, labels, bs=bs, seed=seed, drop_last=False, **settings[name])
+        dls = SeqDataLoaders.from_arrays(xs, labels, seed=seed, drop_last=False, **settings[name])
         learn = seq_learner(dls, metrics=accuracy)
         start = time.perf_counter()
         learn.fit_one_cycle(epochs, 3e-3)

@@ -204,5 +204,6 @@ def _check_target(shaper: Any, inputs: Any, target_lens: Any, kind: type) -> Non
         row = wrong[0]
         raise ValueError(
             f"The input of {describe_item(row)} has {lens[row]} steps and its target {target_lens[row]}. A per-step "
-            "target has time on its first axis; if it need not line up, use `SeqTargetBlock(aligned=False)`."
+            "target has time on its first axis, and in a dict it follows the entry that `length_key=` names. "
+            "If it need not line up, use `SeqTargetBlock(aligned=False)`."
         )

@@ -321,6 +321,7 @@ class PlannedDL(TfmdDL):
         "A clone with the same settings, but for `kwargs`. On another `dataset` it forgets what described this one."
         if self.n and "_types" not in vars(self):
             self._one_pass()
+        kwargs |= {"shuffle": kwargs.pop("shuffled")} if "shuffled" in kwargs else {}  # as `tta` spells it
         same, settings = dataset is None or dataset is self.dataset, own_settings(self)
         if same:
             settings |= {"n": self.n, "_origin": "clone"}
@@ -344,6 +345,4 @@ class PlannedDL(TfmdDL):
 
     def twin(self) -> Any:
         "A copy that shares this loader's epoch and position, so that either one tells where training stands."
-        twin = loader_copy(self)
-        twin._plans = {}
-        return twin
+        return loader_copy(self, _plans={})

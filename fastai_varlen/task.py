@@ -101,6 +101,8 @@ class Task:
     def n_tokens(self) -> int:
         if (vocab := self._block_setting(0, "vocab")) is not None:
             return len(vocab)
+        if (declared := getattr(self.dls.train.dataset, "n_tokens", None)) is not None:
+            return declared
         bounds = [int(bound) for ids in self._real_values(0) for bound in ids.aminmax()]
         if min(bounds, default=0) < 0:
             raise ValueError(
@@ -116,7 +118,8 @@ class Task:
         blank = self.per_step and not self.aligned
         if (vocab := self._block_setting(self.n_inp, "vocab")) is not None:
             return len(vocab) + blank
-        known = 0 if self.has_tokens else get_c(self.dls)  # a vocabulary beside tokens may be theirs
+        # A vocabulary beside tokens may be theirs
+        known = getattr(self.dls.train.dataset, "c", 0) if self.has_tokens else get_c(self.dls)
         return (known or max(int(y.max()) for y in self._real_values(-1)) + 1) + blank
 
     @property

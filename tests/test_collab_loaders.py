@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.core import DataLoaders
+from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from scipy.stats import chisquare
@@ -20,6 +21,7 @@ from fastai_varlen.all import (
     UserDL,
     VarLenCallback,
     check_loader,
+    seq_learner,
 )
 
 from .toys import toy_learner
@@ -237,3 +239,13 @@ def test_a_next_item_model_trains_predicts_and_exports():
     assert loaded.get_preds(dl=loaded.dls.test_dl([[103, 104, 105], [120]]))[0].argmax(1).tolist() == [6, 21]
     with pytest.raises(ValueError, match="film 7 is unknown"):
         loaded.predict([7])
+
+
+def test_a_built_in_model_covers_the_catalogue_and_can_be_interpreted():
+    data = Interactions.from_df(watched(), time_col="time", items=range(100, 150))
+    train, valid = data.split("leave_one_out")[:2]
+    learn = seq_learner(DataLoaders(HistoryDL(train, 16, shuffle=True), HistoryDL(valid, 16)), "rnn")
+    preds, targets = learn.get_preds()
+    assert preds.shape == (30, 50) and learn.predict([149])[0] in range(100, 150)
+    _, some_preds, some_targets, *_ = Interpretation.from_learner(learn)[[7, 2]]
+    torch.testing.assert_close((some_preds, some_targets), (preds[[7, 2]], targets[[7, 2]]))

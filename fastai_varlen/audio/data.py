@@ -101,6 +101,15 @@ class WindowDataLoaders(DataLoaders):
             raise AttributeError("These loaders have no test set. Pass `test_pct=`.")
         return self.loaders[2]
 
+    def test_dl(self, test_items: Any, rm_type_tfms: Any = None, with_labels: bool = False, **kwargs: Any) -> Any:
+        "A loader of the windows of those files, or of rows of `audio_windows`."
+        if with_labels and "label" not in getattr(test_items, "columns", ()):
+            raise ValueError(
+                "A labelled test set is a table of windows with a `label` column, such as "
+                "`audio_windows(files, secs).assign(label=...)`. To hold one out, pass `test_pct=`."
+            )
+        return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
+
     @classmethod
     def from_folder(
         cls,
@@ -152,7 +161,7 @@ class WindowDataLoaders(DataLoaders):
         test_pct: float = 0.0,  # Share for a third loader, `dls.test`
         seed: int | None = None,  # Of the split and of the batches
         bs: int = 64,  # Windows in a batch
-        y_block: Any = None,  # The block for the labels; `None` chooses by what they are
+        y_block: Any = None,  # The block for the labels; `None` is regression for floats, and else classes
         item_tfms: Any = None,
         batch_tfms: Any = None,
         **kwargs: Any,  # Those of `WindowBlock`, such as `secs`, `spec` and `cache`, and of `WindowDL`

@@ -69,7 +69,7 @@ class WindowDL(SequenceDL):
         self._named: set[str] = self.once("named", set)
         self._caches_audio = self.once("moves", lambda: self._moves_windows)  # also while statistics are taken
         super().prepare_dataset()
-        if self.balance and self.n and self.training:
+        if self.balance and self.n and self.training and self.shuffle:
             self._classes()
         if self.origin == "test" and self.n > 1 and calling_learner(Learner.predict) is not None:
             warnings.warn(
@@ -136,6 +136,12 @@ class WindowDL(SequenceDL):
     def _moves_windows(self) -> bool:
         return self.random_offsets and self.training
 
+    @property
+    def _drops_fill(self) -> bool:
+        "A crop or a stretch must see only the recording, so a short window is then padded with the batch instead."
+        augments = any(hasattr(tfm, "out_lens") and tfm.split_idx == 0 for tfm in self.after_item.fs)
+        return augments and self.training and self.source.fill != "repeat"
+
     def create_item(self, idx: int | None) -> Any:
         idx, (scope, ready) = idx or 0, self._ready
         loaded = (
@@ -144,7 +150,10 @@ class WindowDL(SequenceDL):
             else self._load(np.array([idx]))[0]
         )
         row = self.dataset.items.iloc[idx] if len(self.dataset.tls) > 1 else None
-        return (self.source.typed(loaded.values), *(field.tfms(row) for field in self.dataset.tls[1:]))
+        x = self.source.typed(loaded.values)
+        if self._drops_fill and loaded.real < self.source.width:
+            x = x[..., : max(int(lens_after([self.source.spec], np.array([loaded.real]), 0)[0]), 1)]
+        return (x, *(field.tfms(row) for field in self.dataset.tls[1:]))
 
     def fetch(self, idxs: Ints) -> Any:
         loaded = self._load(idxs, item_uniforms("offset", len(idxs))[:, 0] if self._moves_windows else None)
@@ -157,7 +166,7 @@ class WindowDL(SequenceDL):
             del self._ready
         if batch is None:
             return None
-        if isinstance(batch[0], Padded):
+        if isinstance(batch[0], Padded) and not self._drops_fill:
             batch = (self._with_real_lens(batch[0], real), *batch[1:])
         # A worker cannot warn just once, so what went wrong travels to the main process with the batch
         problems = [(idx, one.real, one.problem) for idx, one in zip(idxs.tolist(), loaded) if one.problem]

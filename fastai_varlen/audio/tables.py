@@ -48,13 +48,13 @@ def is_several(cell: Any) -> bool:
 
 
 def _clean(cell: Any) -> Any:
-    "A cell without stray spaces, and `None` if it is blank. A gap in a column makes pandas read 3 as 3.0."
+    "A cell without stray spaces, and `None` if it is blank."
     if isinstance(cell, str):
         return cell.strip() or None
     if is_several(cell):
         return cell
     cell = cell.item() if isinstance(cell, np.number | np.bool_) else cell
-    return None if pd.isna(cell) else int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+    return None if pd.isna(cell) else cell
 
 
 def _column(df: pd.DataFrame, argument: str, name: Any) -> list[Any]:
@@ -68,7 +68,11 @@ def _column(df: pd.DataFrame, argument: str, name: Any) -> list[Any]:
             f"`{argument}={name!r}` must name one column, and the table has {list(df.columns)}. If those look wrong, "
             "check `sep=` and `skiprows=` of `read_csv`."
         )
-    return [_clean(cell) for cell in df.iloc[:, places[0]].tolist()]
+    cells = [_clean(cell) for cell in df.iloc[:, places[0]].tolist()]
+    if argument == "label_col" and not any(cell is None for cell in cells):
+        return cells  # floats are a regression target, even whole ones
+    # A gap in a column makes pandas read 3 as 3.0
+    return [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells]
 
 
 def _located(root: Path, name: str) -> Path:

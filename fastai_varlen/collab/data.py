@@ -41,6 +41,11 @@ class RankingDataLoaders(DataLoaders):
         self.catalog = self.parts[0].catalog
         self.popularity = np.bincount(self.parts[0].item_codes, minlength=len(self.catalog.items))
 
+    @property
+    def test(self) -> Any:
+        "The loader of the test part, or `None` if the split has none."
+        return self.loaders[2] if len(self.loaders) > 2 else None
+
     @classmethod
     def from_df(
         cls,

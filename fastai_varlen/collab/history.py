@@ -59,6 +59,11 @@ class Histories:
 
     @classmethod
     def from_lists(cls, histories: Any, catalog: Catalog) -> Histories:
+        if len(histories) and isinstance(histories[0], tuple) and isinstance(histories[0][-1], torch.Tensor):
+            # `Interpretation` hands back our own samples
+            lens = np.array([len(history) for history, _ in histories])
+            codes = np.concatenate([np.append(*sample) for sample in histories])
+            return cls(catalog, codes, (lens + 1).cumsum() - 1, lens)
         for place, history in enumerate(histories):
             if not pd.api.types.is_list_like(history) or not len(history):
                 raise ValueError(f"History {place} is {history!r}. Give a list of at least one item id.")
@@ -69,6 +74,10 @@ class Histories:
     @property
     def c(self) -> int:
         return len(self.catalog.items)
+
+    @property
+    def n_tokens(self) -> int:
+        return self.c + 1  # with the padding
 
     def new_empty(self) -> Histories:
         return Histories.from_lists([], self.catalog)

@@ -20,7 +20,9 @@ from fastai_varlen.all import (
     GroupSplitter,
     MelSpec,
     SeqNormalize,
+    TimeCrop,
     TimeMask,
+    TimeStretch,
     WindowBlock,
     WindowDataLoaders,
     audio_windows,
@@ -289,3 +291,30 @@ def test_leaks_and_mismatched_windows_are_caught():
     Path("nothing").mkdir()
     with pytest.raises(ValueError, match="no WAV"):
         WindowDataLoaders.from_folder("nothing")
+
+
+@pytest.mark.parametrize("option", [{"balance": True}, {"max_per_file": 2}], ids=str)
+def test_tta_scores_every_window_whatever_training_draws(option):
+    learn = seq_learner(bird_dls(**option))
+    torch.testing.assert_close(learn.tta(ds_idx=0, n=1, beta=0.0)[0], learn.get_preds(ds_idx=0)[0])
+    test = learn.dls.test_dl(get_audio_files("birds")[:3])
+    torch.testing.assert_close(learn.tta(dl=test, n=1)[0], learn.get_preds(dl=test)[0])
+
+
+@pytest.mark.parametrize(
+    "tfm", [TimeCrop(0.5), TimeCrop(1.0, max_len=30), TimeStretch()], ids=["crop", "cap", "stretch"]
+)
+def test_a_short_windows_fill_is_never_augmented_into_real_steps(tfm):
+    table = pd.DataFrame({"path": [ramp("a.wav", 20), ramp("b.wav", 100)], "label": ["a", "b"]})
+    dls = WindowDataLoaders.from_df(table, secs=1, valid_pct=0, seed=0, with_lens=True, item_tfms=tfm)
+    for _ in range(5):
+        ((x, _),) = dls.train
+        assert all(real.all() for real in x.unpad()) and x.lens.min() <= 25
+
+
+def test_whole_floats_are_a_regression_target_and_test_labels_need_a_table():
+    table = pd.DataFrame({"path": [ramp(f"{n}.wav", 100) for n in range(3)], "count": [0.0, 1.0, 5.0]})
+    dls = WindowDataLoaders.from_df(table, secs=1, valid_pct=0)
+    assert sorted(dls.one_batch()[1].tolist()) == [0, 1, 5]
+    with pytest.raises(ValueError, match="`label` column"):
+        dls.test_dl(["0.wav"], with_labels=True)
