@@ -48,6 +48,7 @@ def draw_seq(
             style = {"linewidth": 1} if x.is_floating_point() else {"linewidth": 0.5, "marker": "."}
             ax.plot(values.T, **{**style, **kwargs})
     ax.tick_params(labelsize=8)
+    ax.locator_params(axis="x", integer=True)
     if title is not None:
         ax.set_title(title)
     return ax
@@ -85,6 +86,9 @@ def draw_labels(
     for above in (ax, *ax.child_axes[:-1]):
         above.tick_params(bottom=False, labelbottom=False)
     if len(vocab) <= 10:
+        if not row and not ax.images:
+            low, high = ax.get_ylim()
+            ax.set_ylim(low, high + 0.2 * (high - low))  # room for the legend
         keys = [Patch(color=color, label=str(label)) for label, color in colors.items()]
         ax.legend(handles=keys, fontsize=6, ncols=min(len(keys), 5), loc="upper right", handlelength=1)
     return ax
