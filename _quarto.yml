@@ -20,6 +20,6 @@ website:
     style: floating
     collapse-level: 1
 
-filters: [source-links.lua]
+filters: [site.lua]
 
 metadata-files: [nbdev.yml, sidebar.yml]

@@ -13,8 +13,10 @@ from fastai.callback.core import Callback, GatherPredsCallback
 from fastai.callback.mixup import MixHandler, MixUp
 from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
+from fastai.interpret import Interpretation
 from fastai.torch_core import apply, find_bs
 
+from .callers import caller
 from .core import Padded, TensorSteps, plain
 from .dictbatch import DictBatch, move_dicts
 from fastai_varlen.feed import (
@@ -69,7 +71,7 @@ class VarLenCallback(Callback):
         self,
         *,
         per_step: bool | None = None,  # Has the output a time axis? `None` goes by the model, targets and shapes
-        form: str | None = None,  # [What the model gets](feed.ipynb); `None` is a `Padded` if you chose `with_lens`
+        form: str | None = None,  # What the model gets; `None` is a `Padded` if you chose `with_lens`
     ):
         check_choice("form", form, FORMS)
         self._per_step, self._form = per_step, form
@@ -267,6 +269,8 @@ class VarLenCallback(Callback):
         if gather.with_input and isinstance(self.dl, SequenceDL) and not interpreting:
             gather.inputs = unpad_fields(gather.inputs, [layout.inputs for layout in layouts])
         elif gather.with_input:
+            if not interpreting and caller(Interpretation.__getitem__) is not None:
+                raise TypeError("`Interpretation` cannot keep the lengths of a stock loader. Pass `dl_type=BucketDL`.")
             inputs = [layout.with_lens(xb) for xb, layout in zip(gather.inputs, layouts)]
             # `Interpretation` would take a lone `Padded` for two inputs
             gather.inputs = [(xb,) if interpreting and len(xb) == 1 else xb for xb in inputs]

@@ -27,7 +27,7 @@ from .ranks import detach_here, find_callback, shard_of, unwrapped
 from .shards import Shard, deal_batches
 
 # %% auto #0
-__all__ = ['ShardedTrainer']
+__all__ = []
 
 # %% ../nbs/distributed.ipynb #84d62118
 _ = require("accelerate", "distributed")  # without it, fastai's module fails with a `NameError`

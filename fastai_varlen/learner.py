@@ -76,7 +76,7 @@ def seq_learner(
     n_out: int | None = None,  # Outputs for each item or step; `None` reads it from `dls`
     y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
     normalize: bool | None = None,  # Standardise the input inside the model? `None`: if it is built here
-    form: str = "data",  # [What the input reaches `forward` as](feed.ipynb), such as `"jagged"` or `"kwargs"`
+    form: str = "data",  # What the input reaches forward as, such as `"jagged"` or `"kwargs"`
     loss_func: Any = None,  # `None` reads it from `dls`
     cbs: Any = None,  # Callbacks. `VarLenCallback` is added unless one is among them
     **kwargs: Any,  # For `Learner`: `metrics`, `lr`, `wd`, `opt_func` and so on

@@ -62,7 +62,7 @@ class BucketDL(SequenceDL):
         seed: int | None = None,  # `None` takes one from Python's `random`, which `set_seed` governs
         max_bs: int | None = None,  # Bound on items
         cost: Callable[[Ints], Any] | None = None,  # Rising cost of one item at each width, which the budget then sums
-        n_widths: int | None = None,  # Pad to at most this many [widths](widths.ipynb), as `torch.compile` likes
+        n_widths: int | None = None,  # Pad to at most this many widths, as `torch.compile` likes
         **kwargs: Any,  # `with_lens`, and those of `TfmdDL`: `shuffle`, `num_workers`, `before_batch` and so on
     ):
         self.lens, self.length_func, self.cost = lens, length_func, cost

@@ -20,7 +20,7 @@ from .ctc import best_path
 from .losses import in_step, is_labelled
 
 # %% auto #0
-__all__ = ['masked_accuracy', 'OnRealSteps', 'StepMetrics', 'edit_distance', 'TokenErrorRate']
+__all__ = ['masked_accuracy', 'OnRealSteps', 'edit_distance', 'TokenErrorRate']
 
 # %% ../nbs/metrics.ipynb #a8504ac9
 class _StepsAsItems:

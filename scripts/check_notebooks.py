@@ -19,7 +19,7 @@ NOTEBOOKS = sorted(path for path in (ROOT / "nbs").rglob("*.ipynb") if ".ipynb_c
 UNFIT = {
     "a traceback": r"Traceback \(most recent",
     "a warning": r"\w+Warning\b",
-    "a local path": r"(?<![\w.])/(home|root|tmp|Users|work|var|opt|mnt)/|site-packages|[A-Z]:\\\\",
+    "a local path": r"(?<![\w.])/(home|root|tmp|Users|work|var|opt|mnt|usr)/|site-packages|[A-Z]:\\\\",
     "a progress bar": r"<progress|█|\|-{10}",
 }
 

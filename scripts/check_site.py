@@ -14,7 +14,8 @@ class Page(HTMLParser):
         super().__init__()
         self.ids: set[str] = set()
         self.links: list[tuple[str, str]] = []
-        self.feed(path.read_text(encoding="utf-8"))
+        self.feed(source := path.read_text(encoding="utf-8"))
+        self.has_raw_link = "</code>](/" in source or "</a>](" in source  # nbdev links names, also inside a link
 
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self.ids.update(value for name, value in attrs if name == "id" and value)
@@ -27,6 +28,8 @@ def problems(site: Path) -> Iterator[str]:
         yield f"{site} has no index.html."
     unlisted = set(pages)
     for path, page in pages.items():
+        if page.has_raw_link:
+            yield f"{path.relative_to(site)} has a link inside a link. Take the backticks out of the link's text."
         for tag, link in dict.fromkeys(page.links):
             url = urlsplit(link)
             if url.scheme or url.netloc:

@@ -204,3 +204,11 @@ def test_it_stands_in_for_sorted_dl(with_callback):
     assert learn.predict("odd odd odd")[0] in ("even", "odd")
     assert str(dls.valid.show_batch(show=False)[2][0][0]).count(parity(VALID[0])) == VALID[0]
     assert told(toy_learner(dls, Lens(), cbs=VarLenCallback())) == VALID
+
+
+def test_interpreting_a_stock_loader_with_lengths_names_the_way_out():
+    dls = toy_block(SeqBlock(PadBatch(with_lens=True)), dl_type=TfmdDL).dataloaders(LENGTHS, bs=4)
+    interp = ClassificationInterpretation.from_learner(toy_learner(dls, Lens(), cbs=VarLenCallback()))
+    assert interp.confusion_matrix().sum() == 20
+    with pytest.raises(TypeError, match="dl_type=BucketDL"):
+        interp.plot_top_losses(2)

@@ -22,7 +22,7 @@ from .files import read_header
 from .mel import MelSpec
 from .sampling import WindowIndex, balance_weights, draw_evenly
 from .source import Loaded, LoadWindow
-from ..callers import calling_learner
+from ..callers import caller
 from ..columns import scan
 from ..core import Padded, plain
 from ..draws import DrawScope, item_uniforms
@@ -71,7 +71,7 @@ class WindowDL(SequenceDL):
         super().prepare_dataset()
         if self.balance and self.n and self.training and self.shuffle:
             self._classes()
-        if self.origin == "test" and self.n > 1 and calling_learner(Learner.predict) is not None:
+        if self.origin == "test" and self.n > 1 and caller(Learner.predict) is not None:
             warnings.warn(
                 f"`predict` gives only the first of the {self.n} windows of {self.index.path(0)}. For all of them, use "
                 "`predict_recordings`.",
