@@ -867,6 +867,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'fastai_varlen/collab/sampler.py'),
                                               'fastai_varlen.collab.sampler.NegativeSampler._search': ( 'collab/sampler.html#negativesampler._search',
                                                                                                         'fastai_varlen/collab/sampler.py'),
+                                              'fastai_varlen.collab.sampler.NegativeSampler._tabulate': ( 'collab/sampler.html#negativesampler._tabulate',
+                                                                                                          'fastai_varlen/collab/sampler.py'),
                                               'fastai_varlen.collab.sampler.NegativeSampler._weights': ( 'collab/sampler.html#negativesampler._weights',
                                                                                                          'fastai_varlen/collab/sampler.py'),
                                               'fastai_varlen.collab.sampler.NegativeSampler.check': ( 'collab/sampler.html#negativesampler.check',

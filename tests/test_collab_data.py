@@ -168,6 +168,17 @@ def test_draws_follow_the_stated_distribution(both_ways, dist, alpha):
         assert chisquare(np.delete(counts, seen), weights / weights.sum() * len(row)).pvalue > 0.001
 
 
+@pytest.mark.parametrize("n_items", [2, 255, 256, 257, 65_536, 65_537])
+def test_uniform_draws_are_the_same_with_a_table_and_without(monkeypatch, n_items):
+    rng = np.random.default_rng(n_items)
+    users, items = rng.integers(4, size=300), rng.integers(n_items - 1, size=300)
+    uniforms = np.hstack([rng.random((6, 200)), np.full((6, 1), 1 - 2**-53)])
+    looked_up = NegativeSampler(users, items, n_items=n_items).draw(np.arange(6), uniforms)
+    monkeypatch.setattr(sampler_module, "_MAX_TABLE", 0)
+    assert (NegativeSampler(users, items, n_items=n_items).draw(np.arange(6), uniforms) == looked_up).all()
+    assert looked_up.dtype == np.int64 and (looked_up[:, -1] == n_items - 1).all()
+
+
 def test_distinct_draws_are_successive_draws_without_replacement(both_ways):
     found = Counter(map(tuple, skewed(dist="popularity").sample([2] * 20_000, 2, seed=0, distinct=True).tolist()))
     total, orders = COUNTS[[0, 2, 6, 7]].sum(), list(itertools.permutations([0, 2, 6, 7], 2))

@@ -20,7 +20,7 @@ from ..plan import resolve_seed
 __all__ = ['NegativeSampler']
 
 # %% ../../nbs/collab/sampler.ipynb #5d020033
-_MAX_TABLE = 2**25  # Bytes in the table of seen pairs
+_MAX_TABLE = 2**25  # Entries in a table of all (user, item) pairs
 _CHUNK = 2**14  # Draws at a time, so that the work stays in the processor's cache
 
 
@@ -111,10 +111,7 @@ class NegativeSampler:
         line, n_users = self._line, self._blank + 1
         self._starts = np.searchsorted(pairs, np.arange(n_users + 1) * self.n_items)
         self._seen = (pairs % self.n_items).astype(np.int32)
-        self._table = None
-        if n_users * self.n_items <= _MAX_TABLE:
-            self._table = np.zeros(n_users * self.n_items, bool)
-            self._table[pairs] = True
+        self._table, self._unseen = self._tabulate(pairs, n_users)
         cut = np.arange(len(pairs) + 1) if line.even else run_starts(line.weights[self._seen])
         self._origins = np.arange(n_users + 1) * line.length - cut[self._starts]
         self._lengths = np.diff(self._origins)
@@ -123,6 +120,17 @@ class NegativeSampler:
             pairs *= line.length
             pairs += line.bounds[self._seen]
         self._marks, self._cut = np.subtract(pairs, cut[:-1], out=pairs), None if line.even else cut
+
+    def _tabulate(self, pairs: Ints, n_users: int) -> tuple[NDArray | None, NDArray | None]:
+        "Whether each pair is seen or, with even weights, every user's unseen items in turn. Neither if too large."
+        if n_users * self.n_items > _MAX_TABLE:
+            return None, None
+        seen = np.zeros((n_users, self.n_items), bool)
+        np.put(seen, pairs, True)
+        if not self._line.even:
+            return seen.ravel(), None
+        items = np.arange(self.n_items, dtype=np.min_scalar_type(self.n_items))
+        return None, np.broadcast_to(items, seen.shape)[~seen]
 
     def n_unseen(self, users: Any) -> Ints:
         "The number of items that each of `users` could get."
@@ -182,6 +190,8 @@ class NegativeSampler:
         if not lengths.all():
             self.check(users)
         points = self._origins.take(users) + (uniforms * lengths).astype(np.int64)
+        if self._unseen is not None:
+            return self._unseen.take(points)
         order, passed = points.argsort(), np.empty_like(points)  # a search is much faster for sorted points
         passed[order] = self._marks.searchsorted(points.take(order), "right")
         cut = passed if self._cut is None else self._cut.take(passed)
