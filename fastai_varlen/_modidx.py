@@ -1227,6 +1227,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'fastai_varlen.entries.as_tree': ('entries.html#as_tree', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.entry_at': ('entries.html#entry_at', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.entry_columns': ('entries.html#entry_columns', 'fastai_varlen/entries.py'),
+                                       'fastai_varlen.entries.entry_mask': ('entries.html#entry_mask', 'fastai_varlen/entries.py'),
+                                       'fastai_varlen.entries.flat_entry': ('entries.html#flat_entry', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.is_collection': ('entries.html#is_collection', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.is_dict': ('entries.html#is_dict', 'fastai_varlen/entries.py'),
                                        'fastai_varlen.entries.leaves': ('entries.html#leaves', 'fastai_varlen/entries.py'),

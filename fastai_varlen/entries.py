@@ -118,6 +118,8 @@ class Keys:
     def check(self, samples: Sequence[Any]) -> None:
         "Raise if a sample lacks a named entry, or has one where the masks go."
         mask = self.mask or ()
+        if mask and all(type(sample) is dict and mask[0] not in sample for sample in samples):
+            mask = ()  # nothing can collide
         ragged = [path for path in self.ragged if not _all_have_a_leaf(samples, path)]
         for row, sample in enumerate(samples if ragged or mask else ()):
             for path in ragged:
@@ -196,6 +198,23 @@ def ragged_entry(values: Sequence[Any], path: KeyPath) -> tuple[list[Tensor], li
     return tensors, lens
 
 
+def flat_entry(values: Sequence[Any], path: KeyPath) -> tuple[Tensor, list[int]]:
+    "The values of a named entry end to end, and their lengths."
+    if set(map(type, values)) == {Tensor}:
+        with suppress(IndexError, RuntimeError):  # `ragged_entry` says why
+            if all(lens := [value.shape[0] for value in values]):
+                return torch.cat(list(values)), lens
+    tensors, lens = ragged_entry(values, path)
+    return torch.cat(tensors), lens
+
+
+def entry_mask(lens: list[int], device: torch.device) -> Tensor:
+    "True at real positions. Each row is copied from one line, several times faster than `lens_to_mask` compares."
+    width = max(lens)
+    line = torch.arange(2 * width, device=device) < width
+    return line.unfold(0, width, 1).index_select(0, torch.as_tensor(width - np.array(lens), device=device))
+
+
 def _fits(value: Any, dtype: torch.dtype) -> bool:
     if dtype.is_floating_point or dtype.is_complex:
         return not torch.finfo(dtype).max < abs(value) < float("inf")
@@ -239,6 +258,9 @@ def stack_entry(values: Sequence[Any], path: KeyPath) -> Any:
 def entry_columns(samples: Sequence[Any], prefix: KeyPath = ()) -> dict[Any, list[Any]]:
     "The values of each entry at one level, which every sample must have."
     names = samples[0].keys()
+    if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(names)}:
+        with suppress(KeyError):  # the checks below say where
+            return {name: [sample[name] for sample in samples] for name in names}
     for row, sample in enumerate(samples):
         if type(sample) is not dict and not isinstance(sample, Mapping):
             raise ValueError(

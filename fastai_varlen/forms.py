@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
@@ -33,7 +33,7 @@ def jagged(values: Tensor, lens: Sequence[int]) -> Tensor:
     "`values` cut into items. torch takes two ragged axes for equal only if they share one tensor of offsets."
     key = (tuple(lens), values.device, torch.is_inference_mode_enabled())
     if (offsets := _offsets_in_use.get(key)) is None:
-        offsets = _offsets_in_use[key] = torch.tensor([0, *accumulate(lens)], device=values.device)
+        offsets = _offsets_in_use[key] = torch.as_tensor(np.cumsum([0, *lens]), device=values.device)
     if values.requires_grad or NestedTensor is None:
         return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lens), max_seqlen=max(lens))
     # The public function makes a differentiable view, which costs more than the rest of collating. This is the call

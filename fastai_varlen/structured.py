@@ -9,11 +9,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from .core import lens_to_mask
 from .draws import describe_item
 from fastai_varlen.entries import (
     Key,
@@ -21,6 +19,8 @@ from fastai_varlen.entries import (
     Keys,
     entry_at,
     entry_columns,
+    entry_mask,
+    flat_entry,
     is_collection,
     is_dict,
     pad_entry,
@@ -75,8 +75,7 @@ def _entries(samples: list[Any], keys: Keys, lens: dict[KeyPath, list[int]], pre
             if isinstance(values[0], Tensor) and type(values[0]) is not Tensor:
                 batch[name] = batch[name].as_subclass(type(values[0]))
         elif path in keys.nested:
-            tensors, nested_lens = ragged_entry(values, path)
-            batch[name] = jagged(torch.cat(tensors), nested_lens)
+            batch[name] = jagged(*flat_entry(values, path))
         elif is_collection(values[0]):
             inside = {one: one[len(path) :] for one in keys.ragged if one[: len(path)] == path}
             pad = {inside[one]: value for one, value in keys.pad.items() if one in inside}
@@ -98,8 +97,7 @@ def _dicts(samples: list[Any], keys: Keys) -> Any:
     batch = _entries(samples, keys, lens)
     if keys.mask is not None:
         for path in keys.pad:
-            mask = lens_to_mask(torch.tensor(lens[path]), max(lens[path]))
-            put(batch, (*keys.mask, *path), mask.to(entry_at(batch, path).device))
+            put(batch, (*keys.mask, *path), entry_mask(lens[path], entry_at(batch, path).device))
     return _like(samples[0], batch)
 
 

@@ -104,6 +104,29 @@ def test_an_empty_item_has_an_all_false_mask_and_takes_the_others_dtype_and_axes
     assert [row.shape for row in batch["xyz"].unbind()] == [(0, 3), (2, 3)]
 
 
+@pytest.mark.parametrize("lens", [[0], [0, 0], [1], [3, 0, 1, 3]])
+def test_a_mask_has_rows_of_its_own(lens):
+    mask = collate([{"x": torch.ones(n)} for n in lens], pad_keys={"x": 0}, mask_key="mask")["mask"]["x"]
+    assert mask.tolist() == [[step < n for step in range(max(lens))] for n in lens]
+    assert mask.dtype == torch.bool and mask.is_contiguous()
+
+
+def test_jagged_tensors_get_the_same_care_as_other_values():
+    def nest(*values):
+        return collate([{"x": value} for value in values], nested_keys=["x"])["x"]
+
+    assert nest(torch.tensor([]), torch.tensor([2**40 + 1])).values().tolist() == [2**40 + 1]
+    with pytest.raises(RuntimeError, match="'x' is a scalar in item 1"):
+        nest(torch.ones(2), torch.ones(()))
+    with pytest.raises(RuntimeError, match=r"\(2, 4\) in item 1.*Only its first axis"):
+        nest(torch.ones(2, 3), torch.ones(2, 4))
+
+
+def test_as_many_entries_under_other_names_are_refused():
+    with pytest.raises(ValueError, match="'a' is in item 0 of the batch and not in item 1"):
+        collate([{"a": 1}, {"b": 1}])
+
+
 def test_no_value_is_changed_by_a_cast():
     assert collate([{"a": [1, 2]}, {"a": [1.5]}], pad_keys={"a": 0})["a"].tolist() == [[1, 2], [1.5, 0]]
     assert collate([{"a": [1, 2]}, {"a": [1]}], pad_keys={"a": 2**63 - 1})["a"][1, 1] == 2**63 - 1
