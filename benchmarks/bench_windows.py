@@ -7,6 +7,8 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 from multiprocessing import get_context
@@ -24,7 +26,7 @@ from benchmarks.harness import Table, memory_mb
 from fastai_varlen.all import MelSpec, WindowDataLoaders, get_audio_files, read_audio
 
 SR, SECS, HOP_SECS, BS = 32_000, 5, 2.5, 64
-TIMED_FILES, ROUNDS, MEMORY_BATCHES = 4, 3, 6
+TIMED_FILES, ROUNDS, MEMORY_BATCHES = 4, 5, 6
 
 
 class SeekAndRead(Dataset):
@@ -55,26 +57,41 @@ def our_loader(files: list[Path], cache: object = None):
     return WindowDataLoaders.from_df(table, valid_pct=0, drop_last=False, num_workers=0, **settings).train
 
 
-def epoch(dl) -> int:
-    return sum(len(x) for x, _ in dl)
+def batch_sizes(dl: Iterable) -> Iterator[int]:
+    for x, _ in dl:
+        yield len(x)
+
+
+def epochs_in_turns(loaders: dict[str, Iterable]) -> dict[str, tuple[float, int]]:
+    """Seconds and windows of an epoch of each. They take turns by the batch, as a shared core's speed drifts."""
+    running = {name: batch_sizes(dl) for name, dl in loaders.items()}
+    totals = dict.fromkeys(loaders, (0.0, 0))
+    while running:
+        for name, sizes in list(running.items()):
+            start, size = time.perf_counter(), next(sizes, 0)
+            totals[name] = totals[name][0] + time.perf_counter() - start, totals[name][1] + size
+            if not size:
+                del running[name]
+    return totals
 
 
 def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
-    seconds: dict[str, list[float]] = {}
-    counts = set()
-
-    def timed(name: str, make):
-        start = time.perf_counter()
-        counts.add(epoch(dl := make()))
-        seconds.setdefault(name, []).append(time.perf_counter() - start)
-        return dl
-
+    makers = {
+        "torch `DataLoader`: open, seek, read, mel": lambda: DataLoader(SeekAndRead(files, filters), BS, True),
+        "No cache": lambda: our_loader(files),
+        "Folder cache, first epoch": lambda: our_loader(files, scratch / "cache"),
+        "Memory cache, first epoch": lambda: our_loader(files, "memory"),
+    }
+    seconds, counts = defaultdict(list), set()
     for _ in range(ROUNDS):
-        timed("torch `DataLoader`: open, seek, read, mel", lambda: DataLoader(SeekAndRead(files, filters), BS, True))
-        timed("No cache", lambda: our_loader(files))
-        for name, cache in (("Folder", scratch / "cache"), ("Memory", "memory")):
-            dl = timed(f"{name} cache, first epoch", lambda cache=cache: our_loader(files, cache))
-            timed(f"{name} cache, later epochs", lambda dl=dl: dl)
+        loaders, building = {}, defaultdict(float)
+        for name, make in makers.items():
+            start, loaders[name] = time.perf_counter(), make()
+            building[name] = time.perf_counter() - start
+        cached = {name.replace("first epoch", "later epochs"): dl for name, dl in loaders.items() if "first" in name}
+        for name, (secs, count) in (epochs_in_turns(loaders) | epochs_in_turns(cached)).items():
+            seconds[name].append(building[name] + secs)
+            counts.add(count)
         shutil.rmtree(scratch / "cache")
     (count,) = counts  # every contender gave the same number of windows
     medians = {name: statistics.median(values) for name, values in seconds.items()}
@@ -83,11 +100,12 @@ def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
         "An epoch of windows",
         f"{count} shuffled windows of {SECS} s, every {HOP_SECS} s, from {len(files)} of the Singularity OGG files "
         f"(48 kHz stereo), mixed down, resampled to 32 kHz and turned into (128, 624) mels. Batches of {BS}, one "
-        f"thread, no workers, median of {ROUNDS} alternating rounds. First epochs include building the loader. The "
+        f"thread, no workers, median of {ROUNDS} rounds in which the loaders take turns by the batch. First epochs "
+        "include building the loader. Without a cache, both spend most of their time in the same OGG decoder. The "
         "recordings and the folder cache are in the system's page cache; a cache too large for that runs at the "
         "disk's speed.",
         [
-            {"Loader": name, "ms a window": f"{1000 * secs / count:.2f}", "Speed-up": f"{peer / secs:.1f}×"}
+            {"Loader": name, "ms a window": f"{1000 * secs / count:.2f}", "Speed-up": f"{peer / secs:.2f}×"}
             for name, secs in medians.items()
         ],
     )
@@ -96,7 +114,7 @@ def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
 def peak_memory(files: list[Path]) -> tuple[int, float]:
     torch.set_num_threads(1)
     before, dl = memory_mb("VmRSS"), our_loader(files)
-    epoch(islice(dl, MEMORY_BATCHES))
+    sum(islice(batch_sizes(dl), MEMORY_BATCHES))
     return dl.n, memory_mb() - before
 
 
