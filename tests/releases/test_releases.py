@@ -1,0 +1,82 @@
+"""Everything that a release stored opens, and gives the answers that it gave then."""
+
+import importlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fastai.learner import load_learner
+
+from fastai_varlen.all import Ragged
+from tests.releases import cases, inputs
+from tests.releases.store import store_here
+
+RELEASES = sorted(answers.parent for answers in Path(__file__).parent.glob("*/answers.json"))
+
+
+def stored(pattern):
+    files = [(release, file.stem) for release in RELEASES for file in sorted(release.glob(pattern))]
+    return pytest.mark.parametrize("release, name", files, ids=[f"{one.name}-{name}" for one, name in files])
+
+
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+@pytest.fixture
+def answers(release, monkeypatch):
+    """The release's answers, with a copy of its files in the working folder."""
+    shutil.copytree(release, ".", dirs_exist_ok=True)
+    monkeypatch.setitem(sys.modules, "inputs", inputs)  # where the first release's export finds the user's model
+    return json.loads(Path("answers.json").read_text())
+
+
+def assert_export_answers(name, wanted):
+    with load_learner(f"{name}.pkl").no_bar() as learn:
+        np.testing.assert_allclose(cases.ask(name, learn), wanted, atol=1e-4)
+
+
+@stored("*.pkl")
+def test_an_export_gives_its_answer(answers, name):
+    assert_export_answers(name, answers[name])
+
+
+@stored("models/*.pth")
+def test_weights_load_into_the_same_call(answers, name):
+    with cases.checkpoint_learner(name).load(name, weights_only=False).no_bar() as learn:
+        np.testing.assert_allclose(learn.get_preds()[0], answers[name], atol=1e-4)
+
+
+@every_release
+def test_stores_and_batches_open(answers):
+    assert all(np.array_equal(item, x) for item, x in zip(Ragged.load("ragged"), cases.XS[:5], strict=True))
+    batch, _ = torch.load("dict_batch.pt", weights_only=False)
+    assert all(item["ids"].tolist() == list(range(n)) for item, n in zip(batch.unpad(), batch.item_lens, strict=True))
+
+
+@every_release
+def test_plans_and_loader_states_give_the_same_batches(answers):
+    assert cases.seeded_plan() == answers["plan"]
+    dl = cases.arrays().train
+    dl.load_state_dict(answers["state"])
+    assert [y.tolist() for _, y in dl] == answers["labels_after_state"]
+
+
+@every_release
+def test_every_name_imports_from_its_released_path(release):
+    for module, names in json.loads((release / "names.json").read_text()).items():
+        starred = {}
+        exec(f"from {module} import *", starred)
+        assert all(starred[name] is getattr(importlib.import_module(module), name) for name in names), module
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_next_release_can_be_stored():
+    store_here()
+    answers = json.loads(Path("answers.json").read_text())
+    assert json.loads((RELEASES[0] / "answers.json").read_text()).keys() <= answers.keys()
+    for export in Path().glob("*.pkl"):
+        assert_export_answers(export.stem, answers[export.stem])
