@@ -34,10 +34,11 @@ test: .venv/.ready ## Run the tests and the notebooks
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
-lint: .venv/.ready ## Run ruff on all code, and mypy on the package
+lint: .venv/.ready ## Run ruff on all code, and mypy and import-linter on the package
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 outputs: .venv/.ready ## Run the notebook NB=path, or all, and store the outputs
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test $(NB) --save --n-workers 2

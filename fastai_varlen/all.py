@@ -18,10 +18,19 @@ from .audio.plots import play_audio, show_scores, show_windows
 from .audio.predict import aggregate_windows, predict_recordings
 from .audio.read import read_audio
 from .audio.windows import audio_windows
-from .augment import TimeCrop, TimeStretch
-from .batchwise import PaddedTransform
-from .blocks import SeqBlock
-from .callback import VarLenCallback
+from .base.scope import item_uniforms
+from fastai_varlen.batch.core import (
+    IGNORE_INDEX,
+    Padded,
+    TensorLens,
+    TensorSeq,
+    TensorSteps,
+    TensorTranscript,
+    lens_to_mask,
+)
+from .batch.dicts import DictBatch, DictItem, DictList
+from .batch.forms import Flat, as_flat, as_jagged, as_packed
+from .batch.seqlist import SeqList
 from .collab.data import RankingDataLoaders
 from .collab.evaluation import FullEvalDL, SampledEvalDL
 from .collab.history import HistoryDL
@@ -31,14 +40,18 @@ from .collab.load import NegSampleDL, UserDL
 from .collab.metrics import HitAtK, MRRAtK, NDCGAtK, PrecisionAtK, RankingMetric, RecallAtK
 from .collab.models import BPRLoss, RankingBCELoss, RankingDot
 from .collab.sampler import NegativeSampler
-from .core import IGNORE_INDEX, Padded, TensorLens, TensorSeq, TensorSteps, TensorTranscript, lens_to_mask
-from .ctc import CTCLoss
-from .data import SeqDataLoaders
-from .dictbatch import DictBatch, DictItem, DictList
-from .dicts import DictBlock, PadDict
-from .draws import item_uniforms
-from .forms import Flat, as_flat, as_jagged, as_packed
-from fastai_varlen.layers import (
+from .datablock.blocks import SeqBlock
+from .datablock.dicts import DictBlock
+from .datablock.factories import SeqDataLoaders
+from .datablock.splitters import GroupSplitter
+from .datablock.step_targets import SeqTargetBlock
+from .items.ragged import Ragged
+from .loaders.bucket import BucketDL
+from .loaders.normalize import MaskedStats, SeqNormalize
+from .loaders.planned import PlannedDL
+from .loaders.sequence import SequenceDL
+from .nn.ctc import CTCLoss
+from fastai_varlen.nn.layers import (
     MaskedAttention,
     MaskedBatchNorm,
     MaskedConv,
@@ -47,30 +60,31 @@ from fastai_varlen.layers import (
     MaskedSequential,
     StepNorm,
 )
-from .learner import seq_learner
-from .lengths import batch_repeat, padding_waste
-from .load import BucketDL
-from .losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
-from .masking import fill_padding
-from .masks import ChannelMask, TimeMask
-from .metrics import OnRealSteps, TokenErrorRate, masked_accuracy
-from .models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
-from .normalize import MaskedStats, SeqNormalize
-from .plan import BucketSampler, Plan, plan_batches
-from .planned import PlannedDL
-from .pooling import MaskedAttentionPool, MaskedConcatPool, MaskedLastPool, MaskedMaxPool, MaskedMeanPool
-from .ragged import Ragged
-from .report import batch_report
-from .seqlist import SeqList
-from .sequence_dl import SequenceDL
-from .shaping import Shaper
-from .splitters import GroupSplitter
-from .structured import collate
-from .targets import SeqTargetBlock
-from .testing import check_loader
-from .transforms import Interpolate, PadBatch, RepeatPad
-from .tune import find_budget
-from .widths import choose_widths
+from .nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
+from .nn.metrics import OnRealSteps, TokenErrorRate, masked_accuracy
+from .nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
+from fastai_varlen.nn.pooling import (
+    MaskedAttentionPool,
+    MaskedConcatPool,
+    MaskedLastPool,
+    MaskedMaxPool,
+    MaskedMeanPool,
+)
+from .nn.steps import fill_padding
+from .planning.plan import BucketSampler, Plan, plan_batches
+from .planning.stats import batch_repeat, padding_waste
+from .planning.widths import choose_widths
+from .tfms.augment import ChannelMask, TimeCrop, TimeMask, TimeStretch
+from .tfms.batchwise import PaddedTransform
+from .tfms.collate import collate
+from .tfms.dicts import PadDict
+from .tfms.pad import Interpolate, PadBatch, RepeatPad
+from .tfms.shaper import Shaper
+from .tools.report import batch_report
+from .tools.testing import check_loader
+from .tools.tune import find_budget
+from .training.callback import VarLenCallback
+from .training.learner import seq_learner
 
 # %% ../nbs/all.ipynb #a7078997
 # nbdev lists only what a module defines, and this one defines nothing

@@ -37,7 +37,7 @@ from fastai_varlen.all import (
     seq_learner,
 )
 from .audio.files import read_header
-from .batch_plots import plot_batches
+from .tools.plots import plot_batches
 
 # %% auto #0
 __all__ = ['generated_data', 'folder_data', 'Trial', 'compare', 'main']

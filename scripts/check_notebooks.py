@@ -75,7 +75,9 @@ def misplaced_cells() -> Iterator[str]:
     """The site drops prose from a title cell, and runs every cell that imports on a module's page."""
     for notebook in NOTEBOOKS:
         name, cells = notebook.relative_to(ROOT), json.loads(notebook.read_text(encoding="utf-8"))["cells"]
-        if any(line.strip() and not line.startswith(("# ", "> ", "- skip_")) for line in cells[0]["source"]):
+        if any(
+            line.strip() and not line.startswith(("# ", "> ", "- skip_", "- order: ")) for line in cells[0]["source"]
+        ):
             yield f"{name} has prose in its title cell. Move it to a cell of its own."
         code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
         for source in code if any("#| default_exp" in source for source in code) else ():

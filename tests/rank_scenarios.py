@@ -47,7 +47,7 @@ from fastai_varlen.all import (
     ranking_learner,
     seq_learner,
 )
-from fastai_varlen.metrics import StepMetrics
+from fastai_varlen.nn.metrics import StepMetrics
 from tests.toys import LENGTHS, Tagger, quiet, toy_block, toy_learner
 
 SCENARIOS = {}

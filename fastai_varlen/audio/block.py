@@ -19,12 +19,12 @@ from .core import TensorAudio, TensorMel
 from .files import read_header
 from .mel import MelSpec
 from .read import as_audio, at_rate, read_audio
-from ..blocks import pad_on_axis
-from ..lengths import check_count
-from ..load import BucketDL
-from ..routing import ShapeFields
-from ..shaping import Shaper
-from ..sources import SeqSource
+from ..base.checks import check_count
+from ..datablock.blocks import pad_on_axis
+from ..items.sources import SeqSource
+from ..loaders.bucket import BucketDL
+from ..tfms.router import ShapeFields
+from ..tfms.shaper import Shaper
 
 # %% auto #0
 __all__ = ['AudioSource', 'LoadAudio', 'AudioBlock']

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core import TensorSeq, plain
-from ..show import item_axes
+from ..batch.core import TensorSeq, plain
+from ..batch.show import item_axes
 
 # %% auto #0
 __all__ = ['TensorAudio', 'TensorMel']

@@ -25,9 +25,9 @@ from .loader import WindowBlock, WindowDL
 from .mel import MelSpec
 from .tables import Recording, read_recordings, span_labels
 from .windows import Grid, boxed, own_starts, survey, window_table
-from ..lengths import Ints
-from ..splitters import split_groups
-from ..targets import sorted_labels
+from ..base.checks import Ints
+from ..datablock.splitters import split_groups
+from ..datablock.step_targets import sorted_labels
 
 # %% auto #0
 __all__ = ['WindowDataLoaders']

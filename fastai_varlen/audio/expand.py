@@ -14,7 +14,7 @@ from fasttransform import Pipeline, Transform, compose_tfms
 
 from .source import LoadWindow
 from .windows import boxed, is_windows, survey, window_table
-from ..datasets import raw_items
+from ..items.datasets import raw_items
 
 # %% auto #0
 __all__ = ['as_window_dataset']

@@ -20,18 +20,17 @@ from .decoder import AudioFileError
 from .expand import as_window_dataset, window_source
 from .files import read_header
 from .mel import MelSpec
-from .sampling import WindowIndex, balance_weights, draw_evenly
 from .source import Loaded, LoadWindow
-from ..callers import caller
-from ..columns import scan
-from ..core import Padded, plain
-from ..draws import DrawScope, item_uniforms
-from ..lengths import Ints, check_count
-from ..plan import Plan
-from ..routing import ShapeFields
-from ..sequence_dl import SequenceDL
-from ..sources import lens_after
-from ..transforms import check_choice
+from .window_index import WindowIndex
+from ..base.checks import Ints, check_choice, check_count
+from ..base.scope import DrawScope, item_uniforms, scan
+from ..batch.core import Padded, plain
+from ..items.sources import lens_after
+from ..loaders.lineage import caller
+from ..loaders.sequence import SequenceDL
+from ..planning.plan import Plan
+from ..planning.select import balance_weights, draw_evenly
+from ..tfms.router import ShapeFields
 
 # %% auto #0
 __all__ = ['WindowDL', 'WindowBlock']

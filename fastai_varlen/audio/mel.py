@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .core import TensorAudio, TensorMel
-from ..core import Padded, TensorSeq, TensorSteps, lens_to_mask, plain
-from ..datasets import field_lists
-from ..fields import fields_of, like_sample
-from ..lengths import check_count
-from ..sources import source_of
+from ..base.checks import check_count
+from ..batch.core import Padded, TensorSeq, TensorSteps, lens_to_mask, plain
+from ..batch.samples import fields_of, like_sample
+from ..items.datasets import field_lists
+from ..items.sources import source_of
 
 # %% auto #0
 __all__ = ['MelSpec']

@@ -13,8 +13,7 @@ from torch import Tensor
 
 from .expand import window_source
 from .windows import as_paths, audio_windows, boxed
-from ..lengths import check_count
-from ..transforms import check_choice
+from ..base.checks import check_choice, check_count
 
 # %% auto #0
 __all__ = ['aggregate_windows', 'predict_recordings']

@@ -17,7 +17,7 @@ import torch
 
 from .core import TensorAudio
 from .decoder import AudioFileError, Decoder, Samples, joined
-from ..lengths import check_count
+from ..base.checks import check_count
 
 # %% auto #0
 __all__ = ['read_audio']

@@ -26,9 +26,9 @@ from .files import read_header
 from .mel import MelSpec
 from .read import as_audio, at_rate, span_blocks
 from .windows import Grid, is_windows
-from ..lengths import Ints
-from ..rows import Rows
-from ..transforms import RepeatPad, check_choice
+from ..base.checks import Ints, check_choice
+from ..batch.rows import Rows
+from ..tfms.pad import RepeatPad
 
 # %% auto #0
 __all__ = ['LoadWindow']

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from .files import AudioHeader
-from ..lengths import Ints
+from ..base.checks import Ints
 
 # %% auto #0
 __all__ = ['Recording', 'read_recordings', 'span_labels']

@@ -18,9 +18,8 @@ import pandas as pd
 
 from .decoder import AudioFileError
 from .files import AudioHeader, get_audio_files, read_header
-from ..columns import scan
-from ..lengths import Ints
-from ..transforms import check_choice
+from ..base.checks import Ints, check_choice
+from ..base.scope import scan
 
 # %% auto #0
 __all__ = ['audio_windows']

@@ -20,7 +20,7 @@ from .interactions import Interactions, run_starts
 from .load import NegSampleDL
 from .rows import UserRows
 from .tables import as_flags, column_of
-from ..plan import resolve_seed
+from ..planning.plan import resolve_seed
 
 # %% auto #0
 __all__ = ['RankingDataLoaders']

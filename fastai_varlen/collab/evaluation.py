@@ -13,12 +13,12 @@ import torch
 from fastai.torch_core import apply
 from numpy.typing import NDArray
 
+from ..base.checks import Ints, check_count
+from ..base.scope import DrawScope
 from .interactions import Interactions, places_in_runs
 from .load import sampler_for
 from .rows import PerUserDL
-from ..draws import DrawScope
-from ..lengths import Ints, check_count
-from ..plan import Batching, Plan
+from ..planning.plan import Batching, Plan
 
 # %% auto #0
 __all__ = ['FullEvalDL', 'SampledEvalDL']

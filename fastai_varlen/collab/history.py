@@ -15,14 +15,14 @@ from fastcore.foundation import L
 from fasttransform import Pipeline
 from numpy.typing import NDArray
 
+from ..base.checks import Ints, check_count
+from ..batch.core import Padded
 from .interactions import Catalog, Interactions, places_in_runs, run_starts
 from .rows import codes_of, show_rows
-from ..core import Padded
-from ..lengths import Ints, check_count
-from ..load import BucketDL
-from ..routing import ShapeFields
-from ..shaping import Shaper
-from ..transforms import PadBatch
+from ..loaders.bucket import BucketDL
+from ..tfms.pad import PadBatch
+from ..tfms.router import ShapeFields
+from ..tfms.shaper import Shaper
 
 # %% auto #0
 __all__ = ['HistoryDL']

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..lengths import Ints
+from ..base.checks import Ints
 
 # %% auto #0
 __all__ = ['Ids']

@@ -16,20 +16,15 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from ..base.checks import Ints, check_choice
 from .ids import Ids, as_index
 from .tables import FeatureTable, as_times, column_of
-from ..lengths import Ints
-from ..plan import resolve_seed
+from ..planning.plan import resolve_seed
 
 # %% auto #0
 __all__ = ['Catalog', 'Interactions']
 
 # %% ../../nbs/collab/interactions.ipynb #aafb77d5
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
-    if value not in choices:
-        raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
 def run_starts(counts: NDArray) -> Ints:
     "Where each run of that many entries starts, and where the last one ends."
     starts = np.zeros(len(counts) + 1, np.int64)

@@ -17,13 +17,12 @@ from fastai.torch_core import to_device
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..callback import VarLenCallback
+from ..base.checks import check_choice, check_count
 from .data import RankingDataLoaders
-from .interactions import check_choice
 from .metrics import NDCGAtK, RecallAtK
 from .models import BPRLoss, RankingBCELoss, RankingDot
 from .rows import best_of, codes_of
-from ..lengths import check_count
+from ..training.callback import VarLenCallback
 
 # %% auto #0
 __all__ = ['recommend', 'RankingLearner', 'ranking_learner']

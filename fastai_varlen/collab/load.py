@@ -13,12 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .interactions import Interactions, check_choice
+from ..base.checks import Ints, check_choice, check_count
+from ..base.scope import DrawScope, item_uniforms
+from .interactions import Interactions
 from .rows import InteractionDL, PerUserDL, codes_of
 from .sampler import NegativeSampler
-from ..draws import DrawScope, item_uniforms
-from ..lengths import Ints, check_count
-from ..plan import Plan
+from ..planning.plan import Plan
 
 # %% auto #0
 __all__ = ['NegSampleDL', 'UserDL']

@@ -12,8 +12,8 @@ import torch
 from fastai.learner import Metric
 from torch import Tensor
 
-from ..core import plain
-from ..lengths import check_count
+from ..base.checks import check_count
+from ..batch.core import plain
 
 # %% auto #0
 __all__ = ['RankingMetric', 'RecallAtK', 'PrecisionAtK', 'HitAtK', 'MRRAtK', 'NDCGAtK']

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from fastai.torch_core import apply
 from torch import Tensor, nn
 
-from .interactions import Catalog, check_choice
+from ..base.checks import check_choice, check_count
+from ..batch.core import plain
+from .interactions import Catalog
 from .metrics import label_masks
 from .rows import codes_of
 from .tables import FeatureTable
-from ..core import plain
-from ..lengths import check_count
 
 # %% auto #0
 __all__ = ['RankingDot', 'BPRLoss', 'RankingBCELoss']

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .interactions import Catalog, Interactions
-from ..planned import PlannedDL
+from ..loaders.planned import PlannedDL
 
 # %% auto #0
 __all__ = ['UserRows', 'InteractionDL', 'PerUserDL']

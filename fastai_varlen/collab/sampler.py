@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .interactions import check_choice, run_starts
-from ..draws import uniforms_from
-from ..lengths import Ints, check_count
-from ..plan import resolve_seed
+from ..base.checks import Ints, check_choice, check_count
+from ..base.scope import uniforms_from
+from .interactions import run_starts
+from ..planning.plan import resolve_seed
 
 # %% auto #0
 __all__ = ['NegativeSampler']
