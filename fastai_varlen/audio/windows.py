@@ -20,14 +20,12 @@ from .decoder import AudioFileError
 from .files import AudioHeader, get_audio_files, read_header
 from ..base.checks import Ints, check_choice
 from ..base.scope import scan
+from ..planning.windows import MAX_WINDOWS, TAILS, StepGrid
 
 # %% auto #0
 __all__ = ['audio_windows']
 
 # %% ../../nbs/audio/windows.ipynb #d6324953
-_MAX_WINDOWS = 10**8
-
-
 def as_paths(files: Any) -> list[Any]:
     "A folder, one file or many, as a list of files."
     if isinstance(files, str | PathLike):
@@ -58,7 +56,7 @@ class Grid:
         for name, value in (("secs", self.secs), ("hop_secs", self.secs if self.hop_secs is None else self.hop_secs)):
             if not isinstance(value, Real) or not 0 < value < np.inf:
                 raise ValueError(f"`{name}` must be a number of seconds above 0, not {value!r}.")
-        check_choice("tail", self.tail, ("pad", "all", "shift", "drop"))
+        check_choice("tail", self.tail, TAILS)
 
     def width(self, sr: int) -> int:
         return max(round(self.secs * sr), 1)
@@ -66,16 +64,15 @@ class Grid:
     def hop(self, sr: int) -> int:
         return max(round((self.hop_secs or self.secs / 2) * sr), 1)
 
+    def steps(self, sr: int) -> StepGrid:
+        "This grid in samples at the rate `sr`."
+        return StepGrid(self.width(sr), self.hop(sr), self.tail)
+
     def count(self, header: AudioHeader) -> int:
-        hop, beyond = self.hop(header.sr), header.frames - self.width(header.sr)
-        inside = -(-header.frames // hop)
-        if beyond < 0 or self.tail == "all":
-            return 1 if beyond < 0 else inside
-        return 1 + beyond // hop if self.tail == "drop" else min(1 - (-beyond // hop), inside)
+        return int(self.steps(header.sr).counts(header.frames))
 
     def starts(self, header: AudioHeader) -> Ints:
-        starts = np.arange(self.count(header)) * self.hop(header.sr)
-        return starts.clip(max=max(header.frames - self.width(header.sr), 0)) if self.tail == "shift" else starts
+        return self.steps(header.sr).starts(header.frames)
 
 
 def survey(files: Sequence[Any], on_error: str, verify: bool) -> tuple[dict[Any, AudioHeader], dict[Any, str]]:
@@ -127,7 +124,7 @@ def window_table(
 ) -> tuple[pd.DataFrame, Ints]:
     "The windows of `files`, and for each the place of its file."
     if starts is None:
-        if (count := sum(grid.count(headers[file]) for file in files)) > _MAX_WINDOWS:
+        if (count := sum(grid.count(headers[file]) for file in files)) > MAX_WINDOWS:
             raise ValueError(f"That makes {count:,} windows, too many to hold. `secs` and `hop_secs` are in seconds.")
         starts = [grid.starts(headers[file]) for file in files]
     owners = np.repeat(np.arange(len(files)), list(map(len, starts)))
