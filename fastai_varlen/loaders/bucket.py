@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -32,17 +32,12 @@ from fastai_varlen.items.sources import (
     source_of,
 )
 from .sequence import SequenceDL
-from ..planning.cuts import bounds_by_area
-from ..planning.plan import Batching, Plan, item_costs, warn_unused_bs
+from ..planning.plan import Batching, Plan, warn_unused_bs
+from ..planning.table import LengthTable, item_costs, longest
 from ..planning.widths import choose_widths
 
 # %% auto #0
 __all__ = ['BucketDL']
-
-# %% ../../nbs/loaders/bucket.ipynb #aed01362
-def _longest(fields: Sequence[Ints]) -> Ints:
-    "Each item's length in its longest field. An item ragged on several axes counts by its area."
-    return np.maximum.reduce([lens.prod(1) if lens.ndim > 1 else lens for lens in fields])
 
 # %% ../../nbs/loaders/bucket.ipynb #50e8ebe4
 class BucketDL(SequenceDL):
@@ -86,7 +81,7 @@ class BucketDL(SequenceDL):
         self.field_lens = self._measure() if self.n else {}
         if not self._lens_given:
             lens = list(self.field_lens.values()) or [np.arange(0)]
-            self.lens = lens[0] if len(lens) == 1 else _longest(lens)
+            self.lens = lens[0] if len(lens) == 1 else longest(lens)
         if self.n_widths and self.n and not self.widths:
             self._snap_to({})
             self.widths = {at: self._choose_widths(at, shaper) for at, shaper in self.input_shapers().items()}
@@ -193,44 +188,25 @@ class BucketDL(SequenceDL):
         "What each item counts for in the budget."
         key = (self.training, self.cost, len(self.after_item.fs), len(self.after_batch.fs))
         if key not in self._costs:
-            self._costs[key] = item_costs(_longest(self.field_widths()), self.cost)
+            self._costs[key] = item_costs(longest(self.field_widths()), self.cost)
         return self._costs[key]
 
+    def length_table(self) -> LengthTable:
+        "What the plan knows of the items."
+        return LengthTable(self.costs(), self.field_widths()[0] if self.lens.ndim > 1 else None, cost=self.cost)
+
     def batch_costs(self, plan: Plan) -> NDArray:
-        if self.lens.ndim == 1:
-            return plan.sizes * plan.maxima(self.costs())
-        return plan.sizes * item_costs(plan.maxima(self.field_widths()[0]).prod(1), self.cost)
+        return self.batching.batch_costs(plan, self.length_table())
 
     def plan(self, epoch: int) -> Plan:
         return self.plan_with(self.batching, epoch)
 
     def plan_with(self, batching: Batching, epoch: int) -> Plan:
         "The plan under other settings, for comparing them."
-        plan = batching.plan(self.costs(), self.seed, epoch)
-        if self.lens.ndim == 1:
-            return plan
-        plan = self._within_area(plan, batching.budget)
-        return plan[np.roll(np.arange(len(plan)), -self.batch_costs(plan).argmax())]
+        return batching.plan(self.length_table(), self.seed, epoch)
 
     def cut(self, order: Ints) -> Plan:
-        plan = self.batching.cut(order, self.costs())
-        return plan if self.lens.ndim == 1 else self._within_area(plan, self.budget)
-
-    def _within_area(self, plan: Plan, budget: float | None) -> Plan:
-        "A tall item beside a wide one pads to more than either's area, so split the batches that exceed the budget."
-        if budget is None:
-            return plan
-        sides, batches = self.field_widths()[0], []
-
-        def fit(sizes: Any, areas: Any) -> Any:
-            return sizes * item_costs(areas, self.cost) <= budget
-
-        for batch in plan:
-            bounds = bounds_by_area(sides[batch], fit)
-            even = np.array_split(batch, len(bounds) - 1)  # filling each part in turn would leave an item by itself
-            areas = np.array([sides[part].max(0).prod() for part in even])
-            batches += even if fit(np.array(list(map(len, even))), areas).all() else np.split(batch, bounds[1:-1])
-        return Plan.from_batches(batches)
+        return self.batching.cut(order, self.length_table())
 
     def __iter__(self) -> Iterator[Any]:
         measured = self.in_memory and not (self._lens_given or self.length_func)

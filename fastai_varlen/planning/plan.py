@@ -10,24 +10,19 @@ import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import overload
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..base.checks import Ints, as_lens, check_count
-from fastai_varlen.planning.cuts import (
-    bounds_by_room,
-    bounds_by_size,
-    cheapest_short_batch,
-    mend_last_single,
-    shuffle_cells,
-    sort_by_cost,
-)
+from .limits import Limit, Mixer, PackedBudget, PaddedBudget, SizeLimit
+from .order import shuffle_cells, sort_by_cost
 from .select import GOLDEN_STEP, kept_items
+from .table import CostFunc, LengthTable, item_costs
 
 # %% auto #0
-__all__ = ['Plan', 'plan_batches', 'BucketSampler']
+__all__ = ['Plan', 'Batching', 'plan_batches', 'BucketSampler']
 
 # %% ../../nbs/planning/plan.ipynb #d45e2a5c
 DEFAULT_BS = 64
@@ -40,7 +35,7 @@ class Plan(Sequence):
         self._order, self._starts, self._stops = order, starts, stops
 
     @classmethod
-    def from_batches(cls, batches: Iterable[Any]) -> Plan:
+    def from_batches(cls, batches: Iterable[ArrayLike]) -> Plan:
         "A `Plan` of any lists of indices."
         if isinstance(batches, Plan):
             return batches
@@ -52,7 +47,12 @@ class Plan(Sequence):
         return cls(np.concatenate(arrays) if arrays else bounds[:0], bounds[:-1], bounds[1:])
 
     @classmethod
-    def chunked(cls, order: Any, bs: int) -> Plan:
+    def at_bounds(cls, order: Ints, bounds: Ints) -> Plan:
+        "`order`, cut at `bounds`."
+        return cls(order, bounds[:-1], bounds[1:])
+
+    @classmethod
+    def chunked(cls, order: Ints | Sequence[int], bs: int) -> Plan:
         "`order` in runs of `bs`."
         starts = np.arange(0, len(order), bs)
         return cls(np.asarray(order, dtype=np.int64), starts, np.minimum(starts + bs, len(order)))
@@ -61,6 +61,11 @@ class Plan(Sequence):
     def sizes(self) -> Ints:
         "The number of items in each batch."
         return self._stops - self._starts
+
+    @property
+    def bounds(self) -> Ints:
+        "Where the batches begin and end in `flat()`."
+        return np.concatenate([[0], np.cumsum(self.sizes)])
 
     def flat(self) -> Ints:
         "Every index, batch after batch."
@@ -80,7 +85,11 @@ class Plan(Sequence):
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __getitem__(self, which: Any) -> Any:
+    @overload
+    def __getitem__(self, which: int) -> Ints: ...
+    @overload
+    def __getitem__(self, which: slice | NDArray) -> Plan: ...
+    def __getitem__(self, which: int | slice | NDArray) -> Ints | Plan:
         if isinstance(which, int | np.integer):
             return self._order[self._starts[which] : self._stops[which]]
         return Plan(self._order, self._starts[which], self._stops[which])
@@ -91,7 +100,7 @@ class Plan(Sequence):
     def __repr__(self) -> str:
         return f"Plan({len(self)} batches, {self.sizes.sum()} items)"
 
-# %% ../../nbs/planning/plan.ipynb #a8edbfc7
+# %% ../../nbs/planning/plan.ipynb #0c8f5757
 def warn_unused_bs(bs: int | None, budget: float | None) -> None:
     if budget is not None and bs not in (None, DEFAULT_BS):
         warnings.warn(f"`bs={bs}` is unused under a `budget`. To cap the items, pass `max_bs={bs}`.", stacklevel=3)
@@ -104,7 +113,7 @@ def resolve_seed(seed: int | None) -> int:
     check_count("seed", seed, least=0)
     return int(seed)
 
-
+# %% ../../nbs/planning/plan.ipynb #dd151f2b
 @dataclass(frozen=True)
 class Batching:
     "The settings of `plan_batches`, checked once, and the planning that they govern."
@@ -116,6 +125,8 @@ class Batching:
     mix: float | None = None
     drop_last: bool = False
     few_widths: bool = False  # Do costs take few values? Then breaking ties is mixing enough for `mix=None`
+    packed: bool = False  # Does the model compute no padding? Then `budget` bounds the sum of the items' costs
+    min_bs: int = 1
 
     def __post_init__(self) -> None:
         if self.budget is None:
@@ -126,88 +137,93 @@ class Batching:
             check_count("max_bs", self.max_bs)
         if self.mix is not None and not 0 <= self.mix <= 1:
             raise ValueError(f"`mix` runs from 0 (a frozen sort) to 1 (random batches), and got {self.mix!r}.")
+        check_count("min_bs", self.min_bs)
+        if self.min_bs > (most := self.size if self.budget is None else self.max_bs or math.inf):
+            raise ValueError(f"`min_bs={self.min_bs}` exceeds the {most} items that `bs` and `max_bs` allow. Lower it.")
 
     @property
     def size(self) -> int:
         "Items in a full batch, when there is no budget."
         return min(self.bs, self.max_bs or self.bs)
 
+    @property
+    def limit(self) -> Limit:
+        if self.budget is None:
+            return SizeLimit(self.size, least=self.min_bs, avoid_single=self.shuffle)
+        kind = PackedBudget if self.packed else PaddedBudget
+        return kind(self.budget, self.max_bs, least=self.min_bs, avoid_single=self.shuffle)
+
     def room(self, costs: NDArray) -> Ints:
-        "For each item, the size of the largest batch that may hold it under the budget."
+        "For each item, the size of the largest padded batch that may hold it under the budget."
         assert self.budget is not None
-        with np.errstate(divide="ignore"):
-            room = np.floor(self.budget / costs)
-        return np.clip(room, 1, min(self.max_bs or len(costs), len(costs)), out=room).astype(np.int64)
+        return PaddedBudget(self.budget, self.max_bs, least=self.min_bs).room(costs)
 
     def warn_over_budget(self, costs: NDArray, describe: Callable[[int], str] = "item {}".format) -> None:
-        if self.budget is not None and (over := np.flatnonzero(costs > self.budget)).size:
-            worst = int(over[costs[over].argmax()])
-            warnings.warn(
-                f"{len(over)} item(s) exceed the budget of {self.budget:g} and go in batches of their own; the "
-                f"largest is {describe(worst)}, at {costs[worst]:g}. Raise `budget`, or crop with `max_len=`.",
-                stacklevel=3,
-            )
+        mates = (self.min_bs - 1) * (costs.min() if self.packed else costs) if self.min_bs > 1 else 0
+        if self.budget is None or not (over := np.flatnonzero(costs > self.budget - mates)).size:
+            return
+        worst = int(over[costs[over].argmax()])
+        fate = "and go in batches of their own" if self.min_bs == 1 else f"when {self.min_bs} (`min_bs`) share a batch"
+        warnings.warn(
+            f"{len(over)} item(s) exceed the budget of {self.budget:g} {fate}; the largest is {describe(worst)}, at "
+            f"{costs[worst]:g}. Raise `budget`, or crop with `max_len=`.",
+            stacklevel=3,
+        )
 
-    def cut(self, order: Ints, costs: NDArray) -> Plan:
+    def batch_costs(self, plan: Plan, lengths: LengthTable | NDArray) -> NDArray:
+        "What the model computes for each batch of `plan`."
+        table = _as_table(lengths)
+        return (table.real_costs if self.packed else table.padded_costs)(plan.flat(), plan.bounds)
+
+    def cut(self, order: Ints, lengths: LengthTable | NDArray) -> Plan:
         "Batches within the limits that keep `order` as it is."
-        if self.budget is None or not len(order):
-            return Plan.chunked(order, self.size if len(order) else 1)
-        bounds = bounds_by_room(self.room(costs[order]))
-        return Plan(order, bounds[:-1], bounds[1:])
-
-    def plan(self, costs: NDArray, seed: int, epoch: int) -> Plan:
-        n = len(costs)
-        if not n:
+        if not len(order):
             return Plan.from_batches([])
-        rng = np.random.default_rng([seed, epoch, 1])
-        drops = self.drop_last and self.budget is None and n > self.size
-        order = kept_items(n, n % self.size if drops else 0, seed, epoch)
-        mixes = self.shuffle and self.mix != 0
-        if mixes:
+        table, order = _as_table(lengths), np.asarray(order, dtype=np.int64)
+        return self._split(Plan.at_bounds(order, self.limit.cut(table.costs[order])), table)
+
+    def plan(self, lengths: LengthTable | NDArray, seed: int, epoch: int) -> Plan:
+        "The batches of that epoch, the costliest first. `lengths` may be just the cost of each item."
+        if not len(table := _as_table(lengths)):
+            return Plan.from_batches([])
+        rng, limit, costs = np.random.default_rng([seed, epoch, 1]), self.limit, table.costs
+        order = self._select(len(table), seed, epoch)
+        if self.shuffle and self.mix != 0:
             rng.shuffle(order)  # breaks ties at random
         order = sort_by_cost(costs, order)
-        mixes = mixes and not (self.few_widths and self.mix is None)
+        bounds = limit.arrange(order, costs, self._mixer(costs, seed, epoch, rng))
 
-        def mix_within(part: Ints, bounds: Ints) -> None:
-            phase = (np.random.default_rng(seed).random() + epoch * GOLDEN_STEP) % 1
-            shuffle_cells(part, costs, bounds, self.mix, phase, rng)
+        turns = rng.permutation(len(bounds) - 1) if self.shuffle else np.arange(len(bounds) - 1)
+        costliest = limit.work(LengthTable(costs), order, bounds).argmax()
+        plan = Plan.at_bounds(order, bounds)[np.concatenate([[costliest], turns[turns != costliest]])]
+        if table.sides is None:
+            return plan
+        plan = self._split(plan, table)
+        return plan[np.roll(np.arange(len(plan)), -limit.work(table, plan.flat(), plan.bounds).argmax())]
 
-        if self.budget is None:
-            short_at = cheapest_short_batch(costs[order], self.size)
-            bounds = bounds_by_size(len(order), self.size, short_at, avoid_single=self.shuffle)
-            if mixes:
-                mix_within(order, bounds)
-        else:
-            room = self.room(costs)
-            n_alone = int(np.count_nonzero(room == 1))
-            bounds, sharing = np.arange(n_alone + 1), order[n_alone:]
-            if len(sharing):
-                if mixes:
-                    filled = np.cumsum(1 / room[sharing])  # in batches, had the order stayed sorted
-                    ends = np.searchsorted(filled, np.arange(1, filled[-1] - 1e-6) + 1e-6)
-                    mix_within(sharing, np.unique([0, *ends, len(sharing)]))
-                shared = bounds_by_room(room[sharing])
-                shared = mend_last_single(sharing, room, shared) if self.shuffle else shared
-                bounds = np.concatenate([bounds[:-1], shared + n_alone])
+    def _select(self, n: int, seed: int, epoch: int) -> Ints:
+        drops = self.drop_last and self.budget is None and n > self.size
+        return kept_items(n, n % self.size if drops else 0, seed, epoch)
 
-        batch_costs = np.diff(bounds) * np.maximum.reduceat(costs[order], bounds[:-1])
-        turns = rng.permutation(len(batch_costs)) if self.shuffle else np.arange(len(batch_costs))
-        costliest = batch_costs.argmax()
-        return Plan(order, bounds[:-1], bounds[1:])[np.concatenate([[costliest], turns[turns != costliest]])]
+    def _mixer(self, costs: NDArray, seed: int, epoch: int, rng: np.random.Generator) -> Mixer | None:
+        if not self.shuffle or self.mix == 0 or (self.few_widths and self.mix is None):
+            return None
+        phase = (np.random.default_rng(seed).random() + epoch * GOLDEN_STEP) % 1
+        return lambda order, bounds: shuffle_cells(order, costs, bounds, self.mix, phase, rng)
 
+    def _split(self, plan: Plan, table: LengthTable) -> Plan:
+        if table.sides is None:
+            return plan
+        order = plan.flat()
+        return Plan.at_bounds(order, self.limit.split(table, order, plan.bounds))
 
-def item_costs(widths: Ints, cost: Callable[[Ints], Any] | None) -> NDArray:
-    "What each item costs at its own width."
-    if cost is None:
-        return widths
-    costs = np.asarray(cost(widths))
-    if costs.shape != widths.shape or not (np.isfinite(costs) & (costs >= 0)).all():
-        raise ValueError("`cost` must map an array of widths to as many finite costs, 0 or more: `lambda w: w**2`.")
-    return costs.astype(np.int64 if costs.dtype.kind in "iu" else np.float64, copy=False)
+# %% ../../nbs/planning/plan.ipynb #dba675a2
+def _as_table(lengths: LengthTable | NDArray) -> LengthTable:
+    return lengths if isinstance(lengths, LengthTable) else LengthTable(lengths)
 
 # %% ../../nbs/planning/plan.ipynb #81729f06
 def plan_batches(
-    lens: Any,  # The length of each item
+    lens: ArrayLike,  # The length of each item
     bs: int = DEFAULT_BS,  # Items in a batch; unused under a `budget`
     *,
     budget: float | None = None,  # Bound on items × padded width
@@ -217,7 +233,7 @@ def plan_batches(
     drop_last: bool = False,  # Leave out enough items to make every batch full? Unused under a `budget`
     seed: int = 0,
     epoch: int = 0,
-    cost: Callable[[Ints], Any] | None = None,  # Rising cost of one item at each width; the budget then bounds its sum
+    cost: CostFunc | None = None,  # Rising cost of one item at each width; the budget then bounds its sum
 ) -> Plan:
     "The batches of one epoch, the costliest first."
     warn_unused_bs(bs, budget)
@@ -227,7 +243,7 @@ def plan_batches(
     return batching.plan(costs, resolve_seed(seed), epoch)
 
 # %% ../../nbs/planning/plan.ipynb #747da4df
-def _checked_costs(lens: Any, cost: Callable[[Ints], Any] | None) -> NDArray:
+def _checked_costs(lens: ArrayLike, cost: CostFunc | None) -> NDArray:
     lens = as_lens(lens)
     if not len(lens):
         raise ValueError("`lens` is empty, so there is nothing to batch. Check that the dataset has items.")
@@ -239,7 +255,7 @@ class BucketSampler:
 
     def __init__(
         self,
-        lens: Any,  # The length of each item
+        lens: ArrayLike,  # The length of each item
         bs: int = DEFAULT_BS,  # Items in a batch; unused under a `budget`
         *,
         seed: int | None = None,  # `None` takes one from Python's `random`
@@ -249,7 +265,7 @@ class BucketSampler:
         mix: float | None = None,  # From 0, a frozen sort, to 1, random batches
         drop_last: bool = False,  # Leave out enough items to make every batch full?
         epoch: int = 0,  # The epoch to start at
-        cost: Callable[[Ints], Any] | None = None,  # As in `plan_batches`; `pad.widths` counts a transform's rounding
+        cost: CostFunc | None = None,  # As in `plan_batches`; `pad.widths` counts a transform's rounding
     ):
         warn_unused_bs(bs, budget)
         self._batching = Batching(bs, budget, max_bs, shuffle, mix, drop_last)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..base.checks import Ints, check_count
 
@@ -17,7 +18,7 @@ __all__ = ['deal_batches', 'Shard']
 
 # %% ../../nbs/planning/shards.ipynb #6a8ce745
 def deal_batches(
-    costs: Any,  # The work in each batch of a plan
+    costs: ArrayLike,  # The work in each batch of a plan
     n_ranks: int,  # Processes
     *,
     keep_order: bool = False,  # Deal in the plan's order, as validation does, rather than by cost?

@@ -5,14 +5,11 @@
 # %% ../../nbs/planning/widths.ipynb #c2237535
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..base.checks import Ints, as_lens, check_count
-from .plan import item_costs
+from .table import CostFunc, item_costs
 
 # %% auto #0
 __all__ = ['choose_widths']
@@ -28,10 +25,10 @@ def _best_splits(below: Ints, totals: NDArray, costs: NDArray) -> Ints:
 
 # %% ../../nbs/planning/widths.ipynb #456e922a
 def choose_widths(
-    lens: Any,  # The length of each item
+    lens: ArrayLike,  # The length of each item
     n: int,  # The most widths to choose
     *,
-    cost: Callable[[Ints], Any] | None = None,  # Rising cost of one item at each width; `None` is the width itself
+    cost: CostFunc | None = None,  # Rising cost of one item at each width; `None` is the width itself
 ) -> tuple[int, ...]:
     "The widths, in rising order, that cost least when each item is padded to the first that holds it."
     check_count("n", n)
