@@ -5,7 +5,7 @@
 # %% ../../nbs/collab/data.ipynb #47ac7e73
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from os import PathLike
 from typing import Any
@@ -14,12 +14,14 @@ import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
+from torch.types import Device
 
 from .evaluation import EVAL_PAIRS, FullEvalDL, SampledEvalDL
 from .interactions import Interactions, run_starts
 from .load import NegSampleDL
 from .rows import UserRows
 from .tables import as_flags, column_of
+from ..loaders.planned import PlannedDL
 from ..planning.plan import resolve_seed
 
 # %% auto #0
@@ -33,7 +35,9 @@ _FOR_EVERY_LOADER = ("num_workers", "pin_memory", "timeout")
 class RankingDataLoaders(DataLoaders):
     "A `NegSampleDL` to train on, then an evaluation loader for each held-out part."
 
-    def __init__(self, *loaders: Any, path: str | PathLike = ".", device: Any = None, export_seen: bool = True):
+    def __init__(
+        self, *loaders: PlannedDL, path: str | PathLike = ".", device: Device = None, export_seen: bool = True
+    ):
         super().__init__(*loaders, path=path, device=device)
         self.format, self.export_seen = EXPORT_FORMAT, export_seen
         sources = [dl.dataset.source for dl in loaders]
@@ -42,7 +46,7 @@ class RankingDataLoaders(DataLoaders):
         self.popularity = np.bincount(self.parts[0].item_codes, minlength=len(self.catalog.items))
 
     @property
-    def test(self) -> Any:
+    def test(self) -> PlannedDL | None:
         "The loader of the test part, or `None` if the split has none."
         return self.loaders[2] if len(self.loaders) > 2 else None
 
@@ -55,7 +59,7 @@ class RankingDataLoaders(DataLoaders):
         item_col: Hashable = None,  # `None` is the second; `item_name` works too
         time_col: Hashable = None,  # Numbers, dates or ISO texts
         duplicates: str = "warn",  # Of a repeated pair: keep the `"first"`, `"last"` or `"all"`, or `"raise"`
-        items: Any = None,  # The ids of the whole catalogue, if some items have no interaction
+        items: Iterable[Hashable] | None = None,  # The ids of the whole catalogue, if some items have no interaction
         user_features: pd.DataFrame | None = None,  # A row for each user: see `FeatureTable`
         item_features: pd.DataFrame | None = None,  # A row for each item
         split: str = "ratio",  # Or `"time"` or `"leave_one_out"`: see `Interactions.split`
@@ -68,7 +72,7 @@ class RankingDataLoaders(DataLoaders):
         val_n_neg: int | None = None,  # Sampled negatives to evaluate each user against; `None` is the full catalogue
         export_seen: bool = True,  # Let an export keep who has seen what, which `recommend` needs to leave it out?
         path: str | PathLike = ".",  # Where a learner saves its models
-        device: Any = None,
+        device: Device = None,
         **kwargs: Any,  # For `NegSampleDL`: `n_neg`, `mode`, `dist`, `ahead` and so on. With `val_`, for evaluation
     ) -> RankingDataLoaders:
         "Loaders from a table with a user and an item in each row."
@@ -109,7 +113,9 @@ class RankingDataLoaders(DataLoaders):
 
     def test_dl(
         self,
-        test_items: Any,  # User ids, or a table of further interactions with the same columns
+        test_items: Hashable
+        | Iterable[Hashable]
+        | pd.DataFrame,  # User ids, or a table of further interactions with the same columns
         *,
         exclude: str | None = "all",  # Mask the items that a user has in `"all"` parts, in `"train"`, or `None`
         with_labels: bool = False,  # For user ids: rank their validation items, with only training masked?

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..base.checks import Ints, check_count
 from ..base.scope import DrawScope
 from .interactions import Interactions, places_in_runs
 from .load import sampler_for
-from .rows import PerUserDL
+from .rows import Batch, PerUserDL, UserRows
 from ..planning.plan import Batching, Plan
 
 # %% auto #0
@@ -52,7 +53,7 @@ class FullEvalDL(CandidatesDL):
 
     def __init__(
         self,
-        dataset: Interactions,  # A held-out part of a split
+        dataset: Interactions | UserRows,  # A held-out part of a split
         bs: int = EVAL_PAIRS,  # Most (user, item) pairs in a batch, which always has a whole row
         **kwargs: Any,  # For `PlannedDL`
     ):
@@ -62,7 +63,7 @@ class FullEvalDL(CandidatesDL):
         super().prepare_dataset()
         self.width = self.positives.n_items
 
-    def fetch(self, idxs: Ints) -> tuple[Any, ...]:
+    def fetch(self, idxs: Ints) -> Batch:
         catalog, users = self.dataset.catalog, self.dataset.users[idxs]
         labels = np.zeros((len(users), self.width), np.float32)
         for part in self.dataset.data.earlier:
@@ -105,7 +106,7 @@ class SampledEvalDL(CandidatesDL):
                 stacklevel=4,
             )
 
-    def plan(self, epoch: int) -> Any:
+    def plan(self, epoch: int) -> Sequence[Ints]:
         if self.frozen:
             return super().plan(epoch)
         return Batching(budget=self.bs, shuffle=self.shuffle).plan(self.widths, self.seed, epoch)
@@ -113,7 +114,7 @@ class SampledEvalDL(CandidatesDL):
     def batch_costs(self, plan: Plan) -> NDArray:
         return plan.sizes * (self.width if self.frozen else plan.maxima(self.widths))
 
-    def fetch(self, idxs: Ints) -> tuple[Any, ...]:
+    def fetch(self, idxs: Ints) -> Batch:
         catalog, users = self.dataset.catalog, self.dataset.users[idxs]
         shape = len(users), self.width if self.frozen else self.widths[idxs].max()
         items, labels = np.full(shape, -1), np.zeros(shape, np.float32)

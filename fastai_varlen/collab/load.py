@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from ..base.checks import Ints, check_choice, check_count
 from ..base.scope import DrawScope, item_uniforms
 from .interactions import Interactions
-from .rows import InteractionDL, PerUserDL, codes_of
+from .rows import Batch, InteractionDL, PerUserDL, codes_of
 from .sampler import NegativeSampler
 from ..planning.plan import Plan
 
@@ -74,7 +74,7 @@ class NegSampleDL(InteractionDL):
     def _draw(self, users: NDArray) -> Ints:
         return self.sampler.draw(users, item_uniforms("negatives", len(users), self.n_neg))
 
-    def fetch(self, idxs: Ints) -> tuple[Any, ...]:
+    def fetch(self, idxs: Ints) -> Batch:
         catalog, users, positives = self.data.catalog, self.data.user_codes[idxs], self.data.item_codes[idxs]
         negatives = self.negatives[idxs] if self.ahead else self._draw(users)
         if self.mode == "pairwise":
@@ -83,7 +83,7 @@ class NegSampleDL(InteractionDL):
         labels[:, 0] = 1
         return catalog.user_field(users), catalog.item_field(np.column_stack([positives, negatives])), labels
 
-    def item_lists(self, b: Any, row: int) -> Sequence[Any]:
+    def item_lists(self, b: Batch, row: int) -> Sequence[torch.Tensor]:
         if self.mode == "pairwise":
             return codes_of(b[1])[row, None], codes_of(b[2])[row]
         return super().item_lists(b, row)
@@ -115,7 +115,7 @@ class UserDL(PerUserDL):
                 warnings.warn("UserDL always shuffles in training, so `shuffle=False` is unused.", stacklevel=4)
             self.shuffle = True
 
-    def fetch(self, idxs: Ints) -> tuple[Any, ...]:
+    def fetch(self, idxs: Ints) -> Batch:
         data, users = self.dataset.data, self.dataset.users[idxs]
         if not self.with_items:
             return (data.catalog.user_field(users),)
@@ -123,5 +123,5 @@ class UserDL(PerUserDL):
         rows[data.of_users(users)] = 1
         return data.catalog.user_field(users), torch.from_numpy(rows)
 
-    def item_lists(self, b: Any, row: int) -> Sequence[Any]:
-        return [rows[row].nonzero()[:, 0] for rows in b[1:]]
+    def item_lists(self, b: Batch, row: int) -> Sequence[torch.Tensor]:
+        return [codes_of(rows)[row].nonzero()[:, 0] for rows in b[1:]]

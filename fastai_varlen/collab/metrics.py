@@ -6,10 +6,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
-from fastai.learner import Metric
+from fastai.learner import Learner, Metric
 from torch import Tensor
 
 from ..base.checks import check_count
@@ -19,7 +18,7 @@ from ..batch.core import plain
 __all__ = ['RankingMetric', 'RecallAtK', 'PrecisionAtK', 'HitAtK', 'MRRAtK', 'NDCGAtK']
 
 # %% ../../nbs/collab/metrics.ipynb #3baa3d7b
-def label_masks(scores: Tensor, labels: Any) -> tuple[Tensor, Tensor]:
+def label_masks(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     "Where the positives are, and where the negatives."
     if not isinstance(labels, Tensor) or scores.ndim != 2 or labels.shape not in (scores.shape, scores.shape[:1]):
         raise ValueError(
@@ -69,7 +68,7 @@ class RankingMetric(Metric):
     def reset(self) -> None:
         self.total, self.count = 0.0, 0
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         values = self(learn.pred, *learn.yb)
         self.total += values.cpu().double().sum().item()
         self.count += len(values)

@@ -5,8 +5,6 @@
 # %% ../../nbs/collab/models.ipynb #24546394
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from fastai.torch_core import apply
@@ -16,7 +14,7 @@ from ..base.checks import check_choice, check_count
 from ..batch.core import plain
 from .interactions import Catalog
 from .metrics import label_masks
-from .rows import codes_of
+from .rows import Field, codes_of
 from .tables import FeatureTable
 
 # %% auto #0
@@ -34,7 +32,7 @@ class Factors(nn.Module):
         for weights in self.parameters():
             nn.init.normal_(weights, std=0.01)
 
-    def forward(self, field: Any) -> Tensor:
+    def forward(self, field: Field) -> Tensor:
         if self.conts is None:
             return self.own(codes_of(field))
         codes, cats, conts = field
@@ -54,7 +52,7 @@ class RankingDot(nn.Module):
         self.users = Factors(len(catalog.users), n_factors, catalog.user_features)
         self.items = Factors(len(catalog.items), n_factors, catalog.item_features)
 
-    def forward(self, user: Any, items: Any) -> Tensor:
+    def forward(self, user: Field, items: Field) -> Tensor:
         factors, codes = self.users(user), codes_of(items)
         if codes.ndim == 1:
             return (factors * self.items(items)).sum(1)

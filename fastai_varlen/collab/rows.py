@@ -6,9 +6,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,10 @@ from ..loaders.planned import PlannedDL
 # %% auto #0
 __all__ = ['UserRows', 'InteractionDL', 'PerUserDL']
 
+# %% ../../nbs/collab/rows.ipynb #ae1528d0
+Field = Tensor | tuple[Tensor, ...]  # Users or items in a batch: their codes, or `(codes, cats, conts)`
+Batch = tuple[Field, ...]
+
 # %% ../../nbs/collab/rows.ipynb #c77719db
 @dataclass(eq=False)
 class UserRows:
@@ -32,7 +36,7 @@ class UserRows:
     users: NDArray  # Their codes
 
     @classmethod
-    def of(cls, source: Any) -> Any:
+    def of(cls, source: Interactions | UserRows) -> UserRows:
         "For `Interactions`, the users who have any. Anything else comes back as it is."
         return cls(source, np.flatnonzero(source.counts)) if isinstance(source, Interactions) else source
 
@@ -53,11 +57,11 @@ class UserRows:
     def __len__(self) -> int:
         return len(self.users)
 
-    def __getitem__(self, idx: int) -> Any:
+    def __getitem__(self, idx: int) -> Hashable:
         return self.catalog.users.decode([self.users[idx]])[0]
 
 # %% ../../nbs/collab/rows.ipynb #04191b35
-def codes_of(field: Any) -> Any:
+def codes_of(field: Field) -> Tensor:
     "The codes in a field of a batch, which may have features or lengths beside them."
     return field[0] if isinstance(field, tuple | list) else field
 
@@ -68,14 +72,16 @@ def best_of(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return scores.gather(1, places), places
 
 
-def _cell(value: Any, most: int = 6) -> str:
+def _cell(value: Hashable | list[Hashable], most: int = 6) -> str:
     if not isinstance(value, list):
         return str(value)
     parts = [*value[: most // 2], f"… {len(value) - most} more …", *value[-most // 2 :]] if value[most + 1 :] else value
     return ", ".join(map(str, parts))
 
 
-def show_rows(rows: Sequence[Sequence[Any]], columns: Sequence[Any], show: bool) -> pd.DataFrame | None:
+def show_rows(
+    rows: Sequence[Sequence[Hashable | list[Hashable]]], columns: Sequence[Hashable], show: bool
+) -> pd.DataFrame | None:
     "Display `rows` with long lists shortened, or return them whole."
     table = pd.DataFrame(list(rows), columns=list(columns))
     if not show:
@@ -96,15 +102,15 @@ class InteractionDL(PlannedDL):
         if self.after_item.fs or self.before_batch.fs:
             raise TypeError(f"{type(self).__name__} makes whole batches, so it runs only `after_batch` transforms.")
 
-    def describe(self, idx: Any) -> str:
+    def describe(self, idx: int | np.integer) -> str:
         return self.dataset.describe(int(idx))
 
-    def item_lists(self, b: Any, row: int) -> Sequence[Any]:
+    def item_lists(self, b: Batch, row: int) -> Sequence[Tensor]:
         "The item codes of one row of a batch, for each of `headings`."
         _, items, labels = b
         return [codes_of(items)[row][labels[row] == label] for label in (1, 0)]
 
-    def decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
+    def decode_batch(self, b: Batch, max_n: int = 9, full: bool = True) -> L:
         "For each row of `b`, the user's id and the ids of the items."
         b, catalog = self.decode(b), self.dataset.catalog
         users = enumerate(catalog.users.decode(codes_of(b[0])[:max_n]))
@@ -112,7 +118,7 @@ class InteractionDL(PlannedDL):
 
     def show_batch(
         self,
-        b: Any = None,  # `None` is the first of the epoch
+        b: Batch | None = None,  # `None` is the first of the epoch
         max_n: int = 9,  # Most rows to show
         show: bool = True,  # Display the table, rather than return it?
     ) -> pd.DataFrame | None:
@@ -120,10 +126,10 @@ class InteractionDL(PlannedDL):
         rows = self.decode_batch(self.one_batch() if b is None else b, max_n)
         return show_rows(rows, [self.dataset.catalog.users.name, *self.headings], show)
 
-    def show_results(self, b: Any, out: Any, max_n: int = 9, show: bool = True, k: int = 5) -> pd.DataFrame | None:
+    def show_results(self, b: Batch, out: Field, max_n: int = 9, show: bool = True, k: int = 5) -> pd.DataFrame | None:
         "Show each row's positives beside the `k` candidates with the best scores in `out`."
         catalog, scores = self.dataset.catalog, codes_of(out)[:max_n].cpu().float()
-        scores, best = best_of(scores.masked_fill(b[-1][:max_n].cpu().isnan(), math.nan), k)
+        scores, best = best_of(scores.masked_fill(codes_of(b[-1])[:max_n].cpu().isnan(), math.nan), k)
         if len(b) == 3:  # without a field of candidates, the scores are for the whole catalogue
             best = codes_of(b[1]).cpu().gather(1, best)
         ids = [catalog.items.decode(items[~row.isnan()]) for items, row in zip(best, scores)]
@@ -134,7 +140,7 @@ class InteractionDL(PlannedDL):
 class PerUserDL(InteractionDL):
     "The base of loaders with a row for each user."
 
-    def as_dataset(self, source: Any) -> Any:
+    def as_dataset(self, source: Interactions | UserRows | list[Hashable] | NDArray) -> UserRows:
         if "dataset" in vars(self) and isinstance(source, list | np.ndarray | pd.Series):  # from `test_dl`
             return UserRows(self.dataset.data, self.dataset.catalog.users.encode(source))
-        return UserRows.of(source)
+        return UserRows.of(cast(Interactions, source))  # `prepare_dataset` refuses anything else

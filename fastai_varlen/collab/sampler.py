@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from ..base.checks import Ints, check_choice, check_count
 from ..base.scope import uniforms_from
@@ -24,8 +24,8 @@ _MAX_TABLE = 2**25  # Entries in a table of all (user, item) pairs
 _CHUNK = 2**14  # Draws at a time, so that the work stays in the processor's cache
 
 
-def _as_codes(values: Any, name: str) -> NDArray:
-    codes = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
+def _as_codes(values: ArrayLike, name: str) -> NDArray:
+    codes = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     if codes.size and (codes.dtype.kind not in "iu" or codes.min() < 0 or codes.max() >= 2**28):
         raise ValueError(
             f"`{name}` must be integer codes that count from 0, and holds {codes.dtype} such as "
@@ -76,8 +76,8 @@ class NegativeSampler:
 
     def __init__(
         self,
-        users: Any,  # The user of each interaction, as codes from 0
-        items: Any,  # The item of each
+        users: ArrayLike,  # The user of each interaction, as codes from 0
+        items: ArrayLike,  # The item of each
         *,
         n_items: int | None = None,  # Size of the catalogue; `None` is the largest code plus one
         dist: str = "uniform",  # Or `"popularity"`: in proportion to an item's interactions, to the power `alpha`
@@ -132,12 +132,12 @@ class NegativeSampler:
         items = np.arange(self.n_items, dtype=np.min_scalar_type(self.n_items))
         return None, np.broadcast_to(items, seen.shape)[~seen]
 
-    def n_unseen(self, users: Any) -> Ints:
+    def n_unseen(self, users: ArrayLike) -> Ints:
         "The number of items that each of `users` could get."
         users = np.minimum(users, self._blank, dtype=np.int64)
         return self.n_items - (self._starts[users + 1] - self._starts[users])
 
-    def check(self, users: Any) -> None:
+    def check(self, users: ArrayLike) -> None:
         "Raise if one of `users` has seen every item."
         if (full := np.flatnonzero(self.n_unseen(users) == 0)).size:
             raise ValueError(
@@ -147,7 +147,7 @@ class NegativeSampler:
 
     def sample(
         self,
-        users: Any,  # Codes, which may repeat. A user without interactions can get any item
+        users: ArrayLike,  # Codes, which may repeat. A user without interactions can get any item
         n: int = 1,  # Negatives for each
         *,
         seed: int | None = None,  # `None` takes one from Python's `random`, which `set_seed` governs
