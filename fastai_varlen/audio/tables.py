@@ -6,12 +6,10 @@
 from __future__ import annotations
 
 import os
-import re
 import unicodedata
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
-from datetime import time, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +17,18 @@ import numpy as np
 import pandas as pd
 
 from .files import AudioHeader
+from fastai_varlen.base.cells import (
+    as_seconds,
+    is_several,
+    read_cell,
+    read_flags,
+    read_ids,
+    read_labels,
+    tidy_name,
+    warn_of_lookalikes,
+)
 from ..base.checks import Ints
+from ..base.tables import as_table, find_column
 
 # %% auto #0
 __all__ = ['Recording', 'read_recordings', 'span_labels']
@@ -38,81 +47,26 @@ class Recording:
     def all_labels(self) -> list[Any]:
         return list(dict.fromkeys([*self.labels, *(label for span in self.spans for label in span[2])]))
 
-# %% ../../nbs/audio/tables.ipynb #f66ed2d5
-_CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d*)?)")
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-
-
-def is_several(cell: Any) -> bool:
-    return isinstance(cell, Iterable) and not isinstance(cell, str)
-
-
-def _clean(cell: Any) -> Any:
-    "A cell without stray spaces, and `None` if it is blank."
-    if isinstance(cell, str):
-        return cell.strip() or None
-    if is_several(cell):
-        return cell
-    cell = cell.item() if isinstance(cell, np.number | np.bool_) else cell
-    return None if pd.isna(cell) else cell
-
-
-def _column(df: pd.DataFrame, argument: str, name: Any) -> list[Any]:
-    names = [str(one).strip().lstrip("\ufeff").casefold() for one in df.columns]
-    places = [at for at, one in enumerate(df.columns) if type(one) is type(name) and one == name]
-    places = places or [at for at, one in enumerate(names) if isinstance(name, str) and one == name.strip().casefold()]
-    if not places and isinstance(name, int) and -len(names) <= name < len(names):
-        places = [name]
-    if len(places) != 1:
-        raise KeyError(
-            f"`{argument}={name!r}` must name one column, and the table has {list(df.columns)}. If those look wrong, "
-            "check `sep=` and `skiprows=` of `read_csv`."
-        )
-    cells = [_clean(cell) for cell in df.iloc[:, places[0]].tolist()]
-    if argument == "label_col" and not any(cell is None for cell in cells):
-        return cells  # floats are a regression target, even whole ones
-    # A gap in a column makes pandas read 3 as 3.0
-    return [int(cell) if isinstance(cell, float) and cell.is_integer() else cell for cell in cells]
+# %% ../../nbs/audio/tables.ipynb #760e5ddf
+def _cells(df: pd.DataFrame, argument: str, name: Hashable) -> list[Any]:
+    column = find_column(df, name, argument)
+    if argument == "valid_col":
+        column = read_flags(column)
+    elif argument in ("fn_col", "group_col") or (argument == "label_col" and column.hasnans):
+        column = read_ids(column)
+    return [read_cell(cell) for cell in column.tolist()]
 
 
 def _located(root: Path, name: str) -> Path:
     "The file, also if the table was written on a system with other slashes or another way to spell accents."
     forms = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    paths = (root / os.path.expanduser(form) for form in (*forms, _canonical(name)))
+    paths = (root / os.path.expanduser(form) for form in (*forms, tidy_name(name)))
     return next((path for path in paths if os.path.exists(path)), root / name)
 
 
-def _canonical(name: Any) -> Any:
-    "One spelling for names that look the same."
-    return " ".join(unicodedata.normalize("NFC", name).split()) if isinstance(name, str) else name
-
-
-def _warn_of_twins(what: str, names: Iterable[Any]) -> None:
-    first: dict[str, Any] = {}
-    for name in dict.fromkeys(names):
-        if (twin := first.setdefault(unicodedata.normalize("NFKC", str(name)).casefold().rstrip("."), name)) != name:
-            warnings.warn(
-                f"{twin!r} and {name!r} count as two {what}. If they are one, spell them alike.", stacklevel=4
-            )
-
-
-def _labels(cell: Any, delimiter: str | None, where: str) -> list[Any]:
-    if isinstance(cell, str) and re.fullmatch(r"\[\s*(['\"].*['\"])?\s*\]", cell):
-        raise ValueError(f"The label of {where} is the text of a list, {cell}. Apply `ast.literal_eval` to the column.")
-    parts = cell if is_several(cell) else [cell] if delimiter is None or cell is None else str(cell).split(delimiter)
-    return [_canonical(label) for label in map(_clean, parts) if label is not None]
-
-
-def _seconds(cell: Any, where: str) -> float:
-    if isinstance(cell, timedelta | time):
-        cell = cell.total_seconds() if isinstance(cell, timedelta) else cell.isoformat()
-    if isinstance(cell, str) and (clock := _CLOCK.fullmatch(cell)):
-        return int(clock[1] or 0) * 3600 + int(clock[2]) * 60 + float(clock[3])
-    try:
-        if 0 <= float(cell) < np.inf:
-            return float(cell)
-    except (TypeError, ValueError):
-        pass
+def _seconds(cell: object, where: str) -> float:
+    if 0 <= (seconds := as_seconds(cell)) < np.inf:
+        return seconds
     raise ValueError(
         f"A time of {where} is {cell!r}. Give seconds from the start of the file, or h:mm:ss. For decimal commas, "
         'pass `decimal=","` to `read_csv`.'
@@ -137,9 +91,8 @@ def read_recordings(
     label_delim: str | None = None,  # What parts several labels in one cell
 ) -> tuple[list[Recording], bool]:
     "One `Recording` for each file, however many rows and spellings it has, and whether labels come in lists."
-    if not isinstance(df, pd.DataFrame):
-        raise TypeError(f"`df` must be a DataFrame, not a {type(df).__name__}. Load a file with `pd.read_csv` first.")
-    cells = {argument: _column(df, argument, name) for argument, name in columns.items() if name is not None}
+    df = as_table(df)
+    cells = {argument: _cells(df, argument, name) for argument, name in columns.items() if name is not None}
     several = label_delim is not None or any(map(is_several, cells["label_col"]))
     by_name: dict[Any, Recording] = {}
     by_file: dict[str, Recording] = {}
@@ -153,7 +106,7 @@ def read_recordings(
             path = _located(root, f"{name}{suff}")
             by_name[name] = by_file.setdefault(os.path.realpath(path), Recording(path))
         recording, where = by_name[name], f"row {row} ({name})"
-        labels = _labels(cell["label_col"], label_delim, where)
+        labels = read_labels(cell["label_col"], label_delim, where)
         if not labels and not several and "end_col" not in cell:
             raise ValueError(f"There is no label in {where}. Fill it in, or pass `label_delim=` if none is an answer.")
         if "start_col" not in cell or ("end_col" in cell and cell["start_col"] is None and cell["end_col"] is None):
@@ -165,11 +118,11 @@ def read_recordings(
                 raise ValueError(f"The span of {where} ends at {end:g} s, before its start at {start:g} s. Mend it.")
             recording.spans.append((start, end, labels))
         if "group_col" in cell:
-            _agree(recording, "group", _canonical(cell["group_col"]), where)
+            _agree(recording, "group", tidy_name(cell["group_col"]), where)
         if "valid_col" in cell:
-            _agree(recording, "is_valid", _TRUTH.get(str(cell["valid_col"]).lower()), where)
-    _warn_of_twins("labels", (label for one in by_file.values() for label in one.all_labels()))
-    _warn_of_twins("groups", (one.group for one in by_file.values()))
+            _agree(recording, "is_valid", cell["valid_col"], where)
+    warn_of_lookalikes((label for one in by_file.values() for label in one.all_labels()), what="labels")
+    warn_of_lookalikes((one.group for one in by_file.values()), what="groups")
     return list(by_file.values()), several
 
 # %% ../../nbs/audio/tables.ipynb #e7904853

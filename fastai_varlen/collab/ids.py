@@ -5,8 +5,6 @@
 # %% ../../nbs/collab/ids.ipynb #00107f45
 from __future__ import annotations
 
-import re
-import unicodedata
 import warnings
 from collections.abc import Hashable
 from functools import cached_property
@@ -16,7 +14,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..base.cells import read_ids, warn_of_lookalikes
 from ..base.checks import Ints
+from ..base.tables import shown
 
 # %% auto #0
 __all__ = ['Ids']
@@ -31,36 +31,8 @@ def as_index(ids: Any) -> pd.Index:
     return pd.Index(ids if isinstance(ids, np.ndarray | pd.Series | pd.Index) else list(ids), tupleize_cols=False)
 
 
-def shown(value: Any) -> str:
-    "A value as an error quotes it."
-    return repr(value.item() if isinstance(value, np.number | np.str_) else value)
-
-
-_UNSEEN = re.compile(r"[\s\x00-\x1f\u200b\ufeff]+")
-
-
-def _spelling(one: Any) -> Any:
-    if not isinstance(one, str | int | float | np.number):
-        return one
-    return _UNSEEN.sub(" ", unicodedata.normalize("NFKC", str(one))).strip().removesuffix(".0")
-
-
-def warn_of_lookalikes(values: list[Any], name: Hashable) -> None:
-    "Report two of the distinct `values` that a person would take for the same."
-    first: dict[Any, Any] = {}
-    for one in values:
-        if (other := first.setdefault(_spelling(one), one)) is not one:
-            warnings.warn(
-                f"{name!r} holds both {shown(other)} and {shown(one)}, which count as two values. If they are one, "
-                "clean the column, as with `.astype(str).str.strip()`.",
-                stacklevel=5,
-            )
-            return
-
-
 def _check_values(values: pd.Index, name: Hashable) -> None:
-    if values.dtype.kind == "f" and (np.abs(values) >= 2.0 ** (np.finfo(values.to_numpy().dtype).nmant + 1)).any():
-        raise ValueError(f"The ids in {name!r} are floats too large to be exact. Read them with `dtype=str`.")
+    read_ids(pd.Series(values, name=name))
     if values.dtype.kind != "O":
         return
     if "" in values:

@@ -16,9 +16,11 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from ..base.cells import read_times, time_values
 from ..base.checks import Ints, check_choice
+from ..base.tables import as_table, blank_rows, find_column
 from .ids import Ids, as_index
-from .tables import FeatureTable, as_times, column_of
+from .tables import FeatureTable, id_column
 from ..planning.plan import resolve_seed
 
 # %% auto #0
@@ -102,7 +104,9 @@ class Interactions:
     ) -> Interactions:
         "Read a table. By default a repeated pair counts once, at its first time, with a warning."
         check_choice("duplicates", duplicates, ("warn", "first", "last", "all", "raise"))
-        user_column, item_column = column_of(df, user_col, "user_col", 0), column_of(df, item_col, "item_col", 1)
+        blank = blank_rows(df := as_table(df))
+        df = df[~blank] if blank.any() else df
+        user_column, item_column = id_column(df, user_col, "user_col", 0), id_column(df, item_col, "item_col", 1)
         if user_column.name == item_column.name:
             raise ValueError(f"{user_column.name!r} cannot be both users and items. Pass `user_col=` and `item_col=`.")
         if df.empty:
@@ -116,10 +120,11 @@ class Interactions:
             None if table is None else FeatureTable.from_df(table, ids)
             for table, ids in ((user_features, user_ids), (item_features, item_ids))
         ]
-        times = [] if time_col is None else [as_times(column_of(df, time_col, "time_col"))]
-        rows = np.lexsort([*times, users]).astype(np.min_scalar_type(len(df)))
+        times = [] if time_col is None else [time_values(read_times(find_column(df, time_col, "time_col")))]
+        order = np.lexsort([*times, users]).astype(np.min_scalar_type(len(blank)))
+        rows = np.flatnonzero(~blank).astype(order.dtype)[order] if blank.any() else order
         starts = run_starts(np.bincount(users))
-        whole = cls(Catalog(user_ids, item_ids, *features), starts, codes[rows], rows, timed=bool(times))
+        whole = cls(Catalog(user_ids, item_ids, *features), starts, codes[order], rows, timed=bool(times))
         return whole if duplicates == "all" else whole._without_repeats(duplicates)
 
     def _without_repeats(self, duplicates: str) -> Interactions:

@@ -15,76 +15,69 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
-from .ids import Ids, as_index, shown, warn_of_lookalikes
+from ..base.cells import read_flags, read_ids, warn_of_lookalikes
+from fastai_varlen.base.tables import (
+    MISREAD,
+    as_table,
+    blank_cells,
+    blank_rows,
+    find_column,
+    is_nameless,
+    matching_columns,
+    require_filled,
+    shown,
+)
+from .ids import Ids, as_index
 
 # %% auto #0
 __all__ = ['FeatureTable']
 
-# %% ../../nbs/collab/tables.ipynb #55d7ab03
-_MISREAD = "If the file was misread, check `sep=`, `skiprows=` and `index_col=` of `pd.read_csv`."
-
-
+# %% ../../nbs/collab/tables.ipynb #a225e98f
 def _could_be_ids(column: pd.Series) -> bool:
     "Is it neither nameless, nor times, nor measurements?"
-    if str(column.name).startswith("Unnamed: ") or column.dtype.kind in "mM":
+    if is_nameless(column.name) or column.dtype.kind in "mM":
         return False
     if column.dtype.kind == "f":
         return not (column % 1 > 0).any()
     return not column.head(20).astype(str).str.match(r"\d{4}-\d\d-\d\d($|[ T])").any()
 
 
-def column_of(df: pd.DataFrame, name: Hashable, argument: str, place: int | None = None) -> pd.Series:
-    "The column `name`, or without a name the one at `place`."
-    if not isinstance(df, pd.DataFrame):
-        raise TypeError(f"Expected a DataFrame, not a {type(df).__name__}. Load a file with `pd.read_csv` first.")
-    columns = df.columns.tolist()
-    if name is None and place is not None:
-        if len(columns) < 2 or not _could_be_ids(df.iloc[:, place]):
-            raise ValueError(f"Cannot tell the user and the item among {columns}. Pass `{argument}=`. {_MISREAD}")
-        name = columns[place]
-    if columns.count(name) != 1:
-        raise ValueError(f"`{argument}={name!r}` must name exactly one of the columns {columns}. {_MISREAD}")
-    return df[name]
+def id_column(df: pd.DataFrame, name: Hashable, argument: str, place: int) -> pd.Series:
+    "The ids in the column `name`, or without a name in the one at `place`."
+    if name is not None:
+        return read_ids(find_column(df, name, argument))
+    if df.shape[1] < 2 or not _could_be_ids(df.iloc[:, place]):
+        raise ValueError(
+            f"Cannot tell the user and the item among {df.columns.tolist()}. Pass `{argument}=`, or for a saved index "
+            f"read the file with `index_col=0`. {MISREAD}"
+        )
+    return read_ids(df.iloc[:, place])
 
 
-def _refuse_rows(column: pd.Series, bad: Any, problem: str) -> None:
-    if (rows := np.flatnonzero(bad)).size:
-        raise ValueError(f"{column.name!r} is {shown(column.iloc[rows[0]])} at position {rows[0]}. {problem}")
-
-
-def as_times(column: pd.Series) -> NDArray:
-    "Values that sort as the times do."
-    _refuse_rows(column, column.isna(), "Each row needs a time: drop or fill those without.")
-    if column.dtype.kind in "iufmM":
-        return column.array.asi8 if column.dtype.kind in "mM" and hasattr(column.array, "asi8") else column.to_numpy()
-    text = column.astype(str).str.strip()
-    if text.str.fullmatch(r"-?\d+").all() or pd.api.types.infer_dtype(column) in ("floating", "mixed-integer-float"):
-        return pd.to_numeric(text).to_numpy()
-    times = pd.to_datetime(text, format="ISO8601", utc=True, errors="coerce")
-    _refuse_rows(
-        column,
-        times.isna(),
-        "Only ISO dates, such as 2024-01-31, have a single reading. Convert the column with "
-        "`pd.to_datetime(column, format=...)` or `pd.to_numeric`.",
-    )
-    return times.array.asi8
+def column_of(df: pd.DataFrame, name: Hashable, argument: str) -> pd.Series:
+    return find_column(df, name, argument)
 
 
 def as_flags(column: pd.Series) -> NDArray[np.bool_]:
-    _refuse_rows(column, ~column.isin([0, 1, False, True]), "It must hold only True and False, or 1 and 0.")
-    return column.to_numpy(bool)
+    return require_filled(read_flags(column)).to_numpy(bool)
+
+
+def valid_rows(df: pd.DataFrame, valid_col: Hashable) -> NDArray[np.bool_]:
+    "For each row of the table, is it one to validate on?"
+    flags = read_flags(find_column(df, valid_col, "valid_col"))
+    require_filled(flags[~blank_rows(df)])
+    return flags.to_numpy(bool, na_value=False)
 
 # %% ../../nbs/collab/tables.ipynb #e8bb14ba
 def _rows_by_code(table: pd.DataFrame, ids: Ids) -> pd.DataFrame:
     "The row of each id, without the id column."
-    if not isinstance(table, pd.DataFrame):
-        raise TypeError(f"The features of {ids.name!r} must be a DataFrame, not a {type(table).__name__}.")
-    if ids.name in table.columns:
-        table = table.set_index(ids.name)
+    table = as_table(table, f"The features of {ids.name!r}")
+    if matching_columns(table, ids.name):
+        table = table.set_index(find_column(table, ids.name, "column").name)
     elif table.index.name != ids.name and (table.index.name is not None or isinstance(table.index, pd.RangeIndex)):
         raise ValueError(
             f"The feature table needs a column or an index called {ids.name!r}, and has {table.columns.tolist()}. "
-            f"{_MISREAD}"
+            f"{MISREAD}"
         )
     codes = ids.find(as_index(table.index))
     counts = np.bincount(codes[codes >= 0], minlength=len(ids))
@@ -145,8 +138,10 @@ class FeatureTable:
         "Numbers and dates become continuous, and every other column a category."
         cats, conts = {}, {}
         for name, column in _rows_by_code(table, ids).items():
-            if str(name).startswith("Unnamed: "):
-                raise ValueError(f"The feature table has the nameless column {name!r}. Drop it. {_MISREAD}")
+            if is_nameless(name):
+                if blank_cells(column).all():  # left by a comma at the end of each line
+                    continue
+                raise ValueError(f"The feature table has the nameless column {name!r}. Drop it. {MISREAD}")
             if column.dtype.kind not in "iufmM":
                 cats[name] = _category_codes(column)
                 continue
