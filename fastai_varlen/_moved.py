@@ -70,7 +70,7 @@ MOVED = {
     "rows": "batch.rows",
     "seqlist": "batch.seqlist",
     "sequence_dl": "loaders.sequence",
-    "shaping": "tfms.shaper",
+    "shaping": "tfms.shaper tfms.protocol",
     "shards": "planning.shards",
     "show": "batch.show",
     "sources": "items.sources",

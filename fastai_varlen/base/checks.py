@@ -6,12 +6,11 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import ModuleType
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 # %% auto #0
 __all__ = ['require', 'as_lens', 'check_count', 'check_choice', 'check_share']
@@ -38,7 +37,7 @@ def require(
 
 # %% ../../nbs/base/checks.ipynb #cf91039e
 def as_lens(
-    lens: Any,  # A list, array, tensor or Series, with one length per item
+    lens: ArrayLike,  # A list, array, tensor or Series, with one length per item
     name: str = "lens",  # What an error calls it
 ) -> Ints:
     "`lens` as a 1-D array of integers, or an error that names the first bad item."
@@ -60,17 +59,19 @@ def as_lens(
     return values.astype(np.int64, copy=False)
 
 # %% ../../nbs/base/checks.ipynb #ee2ddc1c
-def check_count(name: str, value: Any, least: int = 1) -> None:
+def check_count(name: str, value: object, least: int = 1) -> None:
     "Raise unless the argument `name` is an integer of at least `least`."
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
         raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
 
 # %% ../../nbs/base/checks.ipynb #1d90cf94
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+def check_choice(name: str, value: Hashable, choices: Sequence[Hashable]) -> None:
+    "Raise unless the argument `name` is one of `choices`."
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 # %% ../../nbs/base/checks.ipynb #84f64f4d
 def check_share(name: str, value: float) -> None:
+    "Raise unless the argument `name` is from 0 to 1."
     if not 0 <= value <= 1:
         raise ValueError(f"`{name}` is a share from 0 to 1, not {value!r}.")

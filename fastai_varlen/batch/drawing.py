@@ -5,11 +5,12 @@
 # %% ../../nbs/batch/drawing.ipynb #f8ae8251
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 from torch import Tensor
 
@@ -21,18 +22,18 @@ _MAX_LINES = 12  # More channels than this are drawn as an image
 _STRIP_HEIGHT = 0.07
 
 
-def _axis(ctx: Any, figsize: tuple[float, float] | None) -> Any:
+def _axis(ctx: Axes | None, figsize: tuple[float, float] | None) -> Axes:
     return plt.subplots(figsize=figsize or (4, 2), layout="constrained")[1] if ctx is None else ctx
 
 # %% ../../nbs/batch/drawing.ipynb #bad3a6d9
 def draw_seq(
     x: Tensor,
     dim: int | tuple[int, ...] = -1,  # The time axis, or the two axes of an image
-    ctx: Any = None,  # The axis to draw on; `None` makes one
+    ctx: Axes | None = None,  # The axis to draw on; `None` makes one
     title: str | None = None,
     figsize: tuple[float, float] | None = None,
     **kwargs: Any,  # For `plot` or `imshow`
-) -> Any:
+) -> Axes:
     "Draw `x` as a line per channel, or as an image if it has many channels or two ragged axes."
     ax, values = _axis(ctx, figsize), x.detach().cpu().float().numpy()
     dims = dim if isinstance(dim, tuple) else (dim,)
@@ -56,10 +57,10 @@ def draw_seq(
 # %% ../../nbs/batch/drawing.ipynb #25016b5d
 def draw_steps(
     y: Tensor,  # `(time,)` or `(time, values)`
-    ctx: Any = None,  # The axis that shows the input
+    ctx: Axes | None = None,  # The axis that shows the input
     figsize: tuple[float, float] | None = None,
     **kwargs: Any,  # For `plot`
-) -> Any:
+) -> Axes:
     "Draw per-step values: dashed and black for the first call on an axis, the target, then red for a prediction."
     ax = _axis(ctx, figsize)
     name, color = ("prediction", "tab:red") if ax.get_legend() else ("target", "black")
@@ -70,16 +71,16 @@ def draw_steps(
 
 # %% ../../nbs/batch/drawing.ipynb #5cb1d80a
 def draw_labels(
-    labels: Sequence[Any],  # The label of each step
-    vocab: Sequence[Any],  # All labels, which fixes their colours
-    ctx: Any = None,  # The axis that shows the input
+    labels: Sequence[Hashable],  # The label of each step
+    vocab: Sequence[Hashable],  # All labels, which fixes their colours
+    ctx: Axes | None = None,  # The axis that shows the input
     figsize: tuple[float, float] | None = None,
-) -> Any:
+) -> Axes:
     "Draw per-step labels as a coloured strip under the input. A second call adds a strip for the prediction."
     ax, palette = _axis(ctx, figsize), plt.colormaps["tab10" if len(vocab) <= 10 else "tab20"]
     colors = {label: palette(place % palette.N) for place, label in enumerate(vocab)}
     row = len(ax.child_axes)
-    strip = ax.inset_axes([0, -(row + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT], sharex=ax)
+    strip = ax.inset_axes((0, -(row + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT), sharex=ax)
     strip.bar(range(len(labels)), 1, width=1, color=[colors.get(label, "white") for label in labels])
     strip.set(ylim=(0, 1), yticks=[0.5], yticklabels=["predicted" if row else "target"])
     strip.tick_params(labelsize=7, length=0)

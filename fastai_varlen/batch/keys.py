@@ -6,10 +6,10 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -20,34 +20,32 @@ from ..base.scope import describe_item
 __all__ = ['Keys']
 
 # %% ../../nbs/batch/keys.ipynb #06af748f
-Key = str | tuple[Any, ...]
-
-
-KeyPath = tuple[Any, ...]  # A key with one part for each level
-
-
+Key = str | tuple[Hashable, ...]
+KeyPath = tuple[Hashable, ...]  # A key with one part for each level
+PadKeys = Mapping[Any, float]  # A padding value for each `Key`; a mapping of strings alone is one too
+Entry = TypeVar("Entry")
 _ABSENT = object()
 
 
-def as_path(key: Any) -> KeyPath:
+def as_path(key: Hashable) -> KeyPath:
     return tuple(part for one in key for part in as_path(one)) if isinstance(key, tuple) else (key,)
 
 
-def as_key(path: KeyPath) -> Any:
+def as_key(path: KeyPath) -> Hashable:
     return path[0] if len(path) == 1 else path
 
 
-def is_collection(value: Any) -> bool:
+def is_collection(value: object) -> bool:
     "Is this a TensorDict or a tensorclass? There can be none unless tensordict has been imported."
     tensordict = sys.modules.get("tensordict")
     return tensordict is not None and tensordict.is_tensor_collection(type(value))
 
 
-def is_dict(value: Any) -> bool:
+def is_dict(value: object) -> bool:
     return isinstance(value, Mapping) or is_collection(value)
 
 
-def entry_at(sample: Any, path: KeyPath) -> Any:
+def entry_at(sample: Mapping, path: KeyPath) -> Any:
     "The entry, or `_ABSENT`."
     for part in path:
         if type(sample) is not dict and not is_dict(sample):
@@ -56,7 +54,7 @@ def entry_at(sample: Any, path: KeyPath) -> Any:
     return sample
 
 
-def _all_have_a_leaf(samples: Sequence[Any], path: KeyPath) -> bool:
+def _all_have_a_leaf(samples: Sequence[Mapping], path: KeyPath) -> bool:
     "The quick check, for plain dicts."
     for part in path:
         if set(map(type, samples)) != {dict}:
@@ -65,7 +63,7 @@ def _all_have_a_leaf(samples: Sequence[Any], path: KeyPath) -> bool:
     return not set(map(type, samples)) & {dict, type(_ABSENT)}
 
 
-def put(tree: Any, path: KeyPath, value: Any) -> None:
+def put(tree: MutableMapping, path: KeyPath, value: Entry) -> None:
     for part in path[:-1]:
         if part not in tree:
             tree[part] = {}
@@ -73,15 +71,15 @@ def put(tree: Any, path: KeyPath, value: Any) -> None:
     tree[path[-1]] = value
 
 
-def as_tree(entries: Mapping[KeyPath, Any]) -> dict[Any, Any]:
-    tree: dict[Any, Any] = {}
+def as_tree(entries: Mapping[KeyPath, Entry]) -> dict:
+    tree: dict = {}
     for path, value in entries.items():
         put(tree, path, value)
     return tree
 
 
-def leaves(tree: Mapping[Any, Any], prefix: KeyPath = ()) -> dict[KeyPath, Any]:
-    found = {}
+def leaves(tree: Mapping, prefix: KeyPath = ()) -> dict[KeyPath, Any]:
+    found: dict = {}
     for name, value in tree.items():
         is_branch = isinstance(value, Mapping) and len(value.keys())
         found.update(leaves(value, (*prefix, name)) if is_branch else {(*prefix, name): value})
@@ -97,7 +95,7 @@ class Keys:
     mask: KeyPath | None
 
     @classmethod
-    def of(cls, pad_keys: Mapping[Any, float] | None, nested_keys: Iterable[Key] | None, mask_key: Key | None) -> Keys:
+    def of(cls, pad_keys: PadKeys | None, nested_keys: Iterable[Key] | None, mask_key: Key | None) -> Keys:
         if pad_keys is not None and not (
             isinstance(pad_keys, Mapping) and all(isinstance(v, Number | np.bool_ | Tensor) for v in pad_keys.values())
         ):
@@ -114,7 +112,7 @@ class Keys:
     def ragged(self) -> tuple[KeyPath, ...]:
         return (*self.pad, *self.nested)
 
-    def check(self, samples: Sequence[Any]) -> None:
+    def check(self, samples: Sequence[Mapping]) -> None:
         "Raise if a sample lacks a named entry, or has one where the masks go."
         mask = self.mask or ()
         if mask and all(type(sample) is dict and mask[0] not in sample for sample in samples):

@@ -5,12 +5,14 @@
 # %% ../../nbs/batch/rows.ipynb #fedd48fd
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints
@@ -19,10 +21,25 @@ from .core import Dim, plain
 from .keys import is_dict
 
 # %% auto #0
-__all__ = ['Rows']
+__all__ = ['Rows', 'PaddingValueError', 'check_padding']
 
 # %% ../../nbs/batch/rows.ipynb #d709d03b
-def as_array(value: Any, row: int | None = None) -> Any:
+Array = NDArray | Tensor
+ArrayT = TypeVar("ArrayT", NDArray, Tensor)
+Places = float | NDArray[np.float64]  # Where to crop: one share for all items, or a row for each
+
+
+def is_whole(x: Array) -> bool:
+    "Does `x` hold integers or booleans?"
+    return not (x.is_floating_point() or x.is_complex()) if isinstance(x, Tensor) else x.dtype.kind in "biu"
+
+
+def take_steps(x: ArrayT, axis: int, steps: Ints | slice) -> ArrayT:
+    index: tuple = (*[slice(None)] * axis, steps)
+    return x[index]
+
+
+def as_array(value: ArrayLike, row: int | None = None) -> Any:
     "`value` as a NumPy array without a copy, or as a plain tensor if NumPy cannot hold it."
     if isinstance(value, Tensor):
         try:
@@ -79,21 +96,21 @@ class Rows:
 
     def __init__(
         self,
-        arrays: list[Any],  # All NumPy arrays, or all plain tensors
+        arrays: list,  # All NumPy arrays, or all plain tensors
         lens: Ints,  # `(items, time axes)`
         axes: tuple[int, ...],  # The time axes of one item, counted from 0
-        dtype: Any,  # Of the batch
+        dtype: Any,  # Of the batch: NumPy's or torch's, like `arrays`
     ):
         self.arrays, self.lens, self.axes, self.dtype = arrays, lens, axes, dtype
 
     @classmethod
-    def of(cls, values: Sequence[Any] | Rows, dim: Dim) -> Rows:
+    def of(cls, values: Sequence | Rows, dim: Dim) -> Rows:
         "Check `values`, which may be tensors, arrays or lists, and find a dtype that holds them all."
         if isinstance(values, Rows):
             if values.axes == time_axes(dim, values.arrays[0].ndim, 0):
                 return values
             values = [array.astype(values.dtype, copy=False) for array in values.arrays]
-        arrays = [as_array(value, row) for row, value in enumerate(values)]
+        arrays: list = [as_array(value, row) for row, value in enumerate(values)]
         in_torch = Tensor in set(map(type, arrays))
         if in_torch:
             arrays = [array if isinstance(array, Tensor) else torch.tensor(array) for array in arrays]
@@ -108,7 +125,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.arrays)
 
-    def crop(self, max_lens: Ints, places: Any) -> Rows:
+    def crop(self, max_lens: Ints, places: Places) -> Rows:
         "Views no longer than `max_lens`. `places` in [0, 1) run from an item's start to its end."
         lens, arrays = np.minimum(self.lens, max_lens), list(self.arrays)
         starts = ((self.lens - lens + 1) * places).astype(np.int64)
@@ -116,17 +133,46 @@ class Rows:
             arrays[row] = arrays[row][self.window(starts[row], starts[row] + lens[row])]
         return Rows(arrays, lens, self.axes, self.dtype)
 
-    def window(self, starts: Any, stops: Any) -> tuple[slice, ...]:
+    def window(self, starts: Iterable[int], stops: Iterable[int]) -> tuple:
         "The index of those steps in one item."
         window = [slice(None)] * (max(self.axes) + 1)
         for axis, start, stop in zip(self.axes, starts, stops):
             window[axis] = slice(start, stop)
         return tuple(window)
 
-    def new_batch(self, widths: Sequence[int]) -> Any:
+    def new_batch(self, widths: Sequence[int]) -> Array:
         "Room for the batch, not yet filled."
         first = self.arrays[0]
         shape = [len(self), *first.shape]
         for axis, width in zip(self.axes, widths):
             shape[axis + 1] = width
-        return first.new_empty(shape, dtype=self.dtype) if isinstance(first, Tensor) else np.empty(shape, self.dtype)
+        return (
+            first.new_empty(shape, dtype=self.dtype)
+            if isinstance(self.dtype, torch.dtype)
+            else np.empty(shape, self.dtype)
+        )
+
+# %% ../../nbs/batch/rows.ipynb #23165d30
+class PaddingValueError(ValueError, RuntimeError):
+    "The value does not fit the dtype. `collate` follows tensordict in raising `RuntimeError`, so this is both."
+
+# %% ../../nbs/batch/rows.ipynb #b9b101d7
+def check_padding(
+    value: complex,
+    dtype: np.dtype | torch.dtype,
+    what: str = "items",  # What the error says has that dtype
+) -> None:
+    "Raise unless `dtype` can hold `value`."
+    if value == 0:
+        return
+    name = str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype.name
+    if "float" in name or "complex" in name:
+        most = float(torch.finfo(dtype).max if isinstance(dtype, torch.dtype) else np.finfo(dtype).max)
+        fits = not most < abs(complex(value)) < math.inf and ("complex" in name or not complex(value).imag)
+    else:
+        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
+        fits = not complex(value).imag and low <= value.real <= high and value == int(value.real)
+    if not fits:
+        raise PaddingValueError(
+            f"The padding value {value} does not fit {what}, of dtype {name}. Change one or the other."
+        )

@@ -5,8 +5,8 @@
 # %% ../../nbs/batch/samples.ipynb #dc49f86c
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from ..base.scope import describe_item
 from .core import Padded, TensorSeq
@@ -14,8 +14,11 @@ from .core import Padded, TensorSeq
 # %% auto #0
 __all__ = ['has_fields', 'fields_of', 'like_sample', 'columns_of', 'is_sequence_type']
 
+# %% ../../nbs/batch/samples.ipynb #d8167771
+Sample = TypeVar("Sample")  # Or a batch, which has the same fields
+
 # %% ../../nbs/batch/samples.ipynb #cfe2b777
-def has_fields(sample: Any) -> bool:
+def has_fields(sample: object) -> bool:
     "Is `sample` a tuple of fields, rather than a bare sequence?"
     if isinstance(sample, list):
         ends = sample[:1] + sample[-1:]  # a bare sequence is a list of numbers, or of lists
@@ -23,18 +26,21 @@ def has_fields(sample: Any) -> bool:
     return isinstance(sample, tuple) and not isinstance(sample, Padded)
 
 # %% ../../nbs/batch/samples.ipynb #3abfe517
-def fields_of(sample: Any) -> Sequence[Any]:
+def fields_of(sample: Any) -> Sequence:
+    "The fields of `sample`; a bare sequence is its only field."
     return sample if has_fields(sample) else (sample,)
 
 # %% ../../nbs/batch/samples.ipynb #d1c046cc
-def like_sample(sample: Any, fields: Sequence[Any]) -> Any:
+def like_sample(sample: Sample, fields: Sequence) -> Sample:
     "`fields` in the kind of container that `sample` is."
     if not has_fields(sample):
         return fields[0]
-    return type(sample)(*fields) if hasattr(sample, "_fields") else type(sample)(fields)
+    container: Callable = type(sample)
+    return container(*fields) if hasattr(sample, "_fields") else container(fields)
 
 # %% ../../nbs/batch/samples.ipynb #bcdf9cea
-def columns_of(samples: Sequence[Any]) -> list[Sequence[Any]]:
+def columns_of(samples: Sequence) -> list[Sequence]:
+    "The values of each field."
     if not has_fields(samples[0]):
         return [samples]
     sizes = [len(sample) for sample in samples]
@@ -48,5 +54,6 @@ def columns_of(samples: Sequence[Any]) -> list[Sequence[Any]]:
 
 # %% ../../nbs/batch/samples.ipynb #7f5b8ef7
 def is_sequence_type(kind: type) -> bool:
+    "Does a field of this type vary in length?"
     # By name, since importing fastai's text application for one class is slow
     return issubclass(kind, TensorSeq) or kind.__name__ == "TensorText"

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, partialmethod
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch import Tensor
 __all__ = ['SeqList']
 
 # %% ../../nbs/batch/seqlist.ipynb #a6f473aa
-def _by_item(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _by_item(func: Callable, *args: Any, **kwargs: Any) -> SeqList:
     "`func` on each item as a batch of one, wherever an argument is a `SeqList`."
     n = len(next(arg for arg in args if isinstance(arg, SeqList)))
     rows = ([arg.items[row][None] if isinstance(arg, SeqList) else arg for arg in args] for row in range(n))
@@ -32,7 +32,9 @@ class _Passes(list):
     "`SeqList`s along a new first axis, as `tta` stacks its passes."
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> _Passes:
         return cls(one for passes in args[0] for one in passes) if func is torch.cat else NotImplemented
 
     def mean(self, dim: int) -> SeqList:
@@ -46,7 +48,9 @@ class SeqList(L):
     "A tensor for each item, without padding."
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> SeqList | _Passes:
         if any(isinstance(arg, SeqList) for arg in args):
             return _by_item(func, *args, **(kwargs or {}))
         return _Passes(args[0]) if func is torch.stack else NotImplemented
@@ -56,13 +60,13 @@ class SeqList(L):
             return partial(_by_item, getattr(Tensor, name), self)
         return super().__getattr__(name)
 
-    def __getitem__(self, which: Any) -> Any:
+    def __getitem__(self, which: int | slice | Iterable[int] | None) -> Tensor | SeqList | _Passes:
         if which is None:
             return _Passes([self])
         found = super().__getitem__(which)
         return SeqList(found.items) if isinstance(found, L) else found
 
-    def _compare(self, how: Callable[[Any, Any], Any], other: Any) -> SeqList:
+    def _compare(self, how: Callable[[Tensor, Tensor], Tensor], other: SeqList | Tensor | float) -> SeqList:
         return _by_item(how, self, other)
 
     __gt__, __ge__ = partialmethod(_compare, operator.gt), partialmethod(_compare, operator.ge)
@@ -73,6 +77,6 @@ class SeqList(L):
         return torch.cat([item.flatten() for item in self])
 
 # %% ../../nbs/batch/seqlist.ipynb #8021b4dc
-def gathered(rows: Sequence[Tensor]) -> Any:
+def gathered(rows: Sequence[Tensor]) -> Tensor | SeqList:
     "A tensor if all `rows` have one shape, as fastai expects, and otherwise a `SeqList`."
     return torch.stack(list(rows)) if len({row.shape for row in rows}) == 1 else SeqList(list(rows))

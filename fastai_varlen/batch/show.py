@@ -6,16 +6,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 from fastai.data.core import show_batch, show_results
 from fastai.interpret import plot_top_losses
+from fastcore.foundation import L
+from matplotlib.axes import Axes
 from torch import Tensor
 
-from .core import Padded, TensorSeq, TensorSteps, plain
+from ..base.protocols import DrawsItself
+from .core import Dim, Padded, TensorSeq, TensorSteps, plain
 from .dicts import DictBatch, DictList
 
 # %% auto #0
@@ -27,7 +30,7 @@ def item_axes(
     ncols: int | None = None,  # `None` is up to three
     nrows: int | None = None,
     figsize: tuple[float, float] | None = None,
-) -> list[Any]:
+) -> list[Axes]:
     "An axis for each item, on a grid that suits wide plots."
     ncols = ncols or (math.ceil(n / nrows) if nrows else min(n, 2 if n == 4 else 3))
     nrows = math.ceil(n / ncols)
@@ -38,7 +41,7 @@ def item_axes(
 _MAX_TITLE = 34
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     if isinstance(value, Tensor | np.ndarray):
         value = value.tolist()
     if isinstance(value, float):
@@ -47,27 +50,29 @@ def _as_text(value: Any) -> str:
     return text if len(text) <= _MAX_TITLE else text[: _MAX_TITLE - 1] + "…"
 
 
-def _draw(ax: Any, fields: Sequence[Any], **kwargs: Any) -> str | None:
+def _draw(ax: Axes, fields: Sequence, **kwargs: Any) -> str | None:
     "Draw the fields that are pictures, and return the others as text."
     texts = []
     for field in fields:
         if isinstance(field, TensorSeq) and not isinstance(field, TensorSteps):
             field.show(ctx=ax, **kwargs)
-        elif isinstance(field, TensorSteps) or getattr(field, "draws_itself", False):
+        elif isinstance(field, TensorSteps) or (isinstance(field, DrawsItself) and field.draws_itself):
             field.show(ctx=ax)
         else:
             texts.append(_as_text(field))
     return "; ".join(texts) if texts else None
 
 
-def _draw_samples(samples: Any, ctxs: Any, max_n: int, kwargs: dict[str, Any]) -> list[tuple[Any, str | None]]:
+def _draw_samples(
+    samples: Sequence, ctxs: Iterable[Axes] | None, max_n: int, kwargs: dict
+) -> list[tuple[Axes, str | None]]:
     "Each sample's axis, and the text of its labels."
     grid = {name: kwargs.pop(name, None) for name in ("ncols", "nrows", "figsize")}
     axes = item_axes(min(len(samples), max_n), **grid) if ctxs is None else list(ctxs)[:max_n]
     return [(ax, _draw(ax, sample, **kwargs)) for ax, sample in zip(axes, samples)]
 
 
-def as_drawable(x: Any, samples: Any, dim: Any = -1) -> tuple[Any, Any]:
+def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
     "The input to dispatch a plot on, and `samples` with a plain first field turned into a sequence."
     if isinstance(x, tuple) and not isinstance(x, Padded):
         kinds = (DictBatch | DictList, Padded | TensorSeq)
@@ -79,7 +84,8 @@ def as_drawable(x: Any, samples: Any, dim: Any = -1) -> tuple[Any, Any]:
     return TensorSeq(x), samples.map(lambda sample: (TensorSeq(sample[0], time_dim=dim), *sample[1:]))
 
 
-def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any) -> Any:
+# fastai dispatches on these annotations. A narrower one than `Any` would make a user's own method ambiguous.
+def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any) -> list:
     drawn = _draw_samples(samples, ctxs, max_n, kwargs)
     for ax, label in drawn:
         ax.set_title(label or "", fontsize=10)
@@ -88,7 +94,7 @@ def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int
 
 def _show_results(
     x: TensorSeq, y: Any, samples: Any, outs: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any
-) -> Any:
+) -> list:
     drawn = _draw_samples(samples, ctxs, max_n, kwargs)
     for (ax, label), out in zip(drawn, outs):
         if (predicted := _draw(ax, out)) is not None:

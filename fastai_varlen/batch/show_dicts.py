@@ -13,6 +13,7 @@ import pandas as pd
 from fastai.data.core import show_batch, show_results
 from fastai.interpret import plot_top_losses
 from fastai.torch_core import display_df
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from .core import TensorSeq, plain
@@ -26,7 +27,7 @@ __all__ = ['ShownDict']
 _MAX_VALUES, _MAX_TEXT = 8, 120
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, Tensor):
         if value.ndim > 1:
             return " × ".join(map(str, value.shape))
@@ -47,18 +48,18 @@ def _cells(item: DictItem) -> dict[str, str]:
 class ShownDict(DictItem):
     "A decoded `DictItem`, which can show itself."
 
-    draw: Callable[[DictItem, Any], Any] | None = None
+    draw: Callable[[DictItem, Axes], None] | None = None
 
     @property
     def draws_itself(self) -> bool:
         return self.draw is not None
 
-    def show(self, ctx: Any = None, **kwargs: Any) -> Any:
+    def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes | None:
         "Draw with the block's `draw`. Without one, put the entries in the title of `ctx`, or print them."
         if self.draw is not None:
             ctx = plt.subplots(figsize=kwargs.get("figsize") or (3, 2))[1] if ctx is None else ctx
             self.draw(self, ctx)
-        elif hasattr(ctx, "set_title"):
+        elif isinstance(ctx, Axes):
             ctx.set_title(str(self), fontsize=8)
         else:
             print(self)
@@ -68,7 +69,7 @@ class ShownDict(DictItem):
         return "\n".join(f"{name}: {text}" for name, text in _cells(self).items())
 
 # %% ../../nbs/batch/show_dicts.ipynb #25da5e77
-def _is_drawn(samples: Any) -> bool:
+def _is_drawn(samples: Sequence[tuple]) -> bool:
     return any(isinstance(one, ShownDict) and one.draws_itself for one in samples[0])
 
 
@@ -82,7 +83,9 @@ def _row(named_fields: Sequence[tuple[str, Any]]) -> dict[str, str]:
     return row
 
 
-def _show_table(y: Any, samples: Any, max_n: int, outs: Any = None, losses: Any = None) -> pd.DataFrame:
+def _show_table(
+    y: Any, samples: Sequence[tuple], max_n: int, outs: Sequence[tuple] | None = None, losses: Tensor | None = None
+) -> pd.DataFrame:
     n_targets, rows = 0 if y is None else len(y) if type(y) is tuple else 1, []
     for at, sample in enumerate(samples[:max_n]):
         names = ["input"] * (len(sample) - n_targets) + ["target"] * n_targets

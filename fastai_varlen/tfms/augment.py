@@ -6,17 +6,18 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
+from fastai.data.core import TfmdDL
 from fasttransform import ItemTransform
 from torch import Tensor
 
 from ..base.checks import Ints, check_choice, check_count, check_share
 from ..base.scope import describe_item, item_uniforms
-from ..batch.core import Padded, TensorSteps, TensorTranscript, plain
-from ..batch.samples import fields_of, is_sequence_type, like_sample
+from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, TensorTranscript, plain
+from ..batch.rows import ArrayT, check_padding, take_steps
+from ..batch.samples import Sample, fields_of, is_sequence_type, like_sample
 from .batchwise import PaddedTransform
 from .collator import Collator
 from .pad import resample
@@ -27,26 +28,26 @@ __all__ = ['TimeCrop', 'TimeStretch', 'TimeMask', 'ChannelMask']
 # %% ../../nbs/tfms/augment.ipynb #07ac3659
 class _TimeAugment(ItemTransform):
     split_idx, order = 0, 20
-    first_dim: Any = -1  # The loader's time axis, for a first field that does not know its own
+    first_dim: Dim = -1  # The loader's time axis, for a first field that does not know its own
 
     def __init__(self, p: float):
         super().__init__()
         check_share("p", p)
         self.p = p
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         for tfm in getattr(getattr(items, "before_batch", None), "fs", ()):
             if isinstance(tfm, Collator) and 0 in (shapers := tfm.pick([Tensor])):
                 self.first_dim = shapers[0].dim
 
-    def change(self, x: Any, axis: int, size: float, place: float) -> Any:
+    def change(self, x: ArrayT, axis: int, size: float, place: float) -> ArrayT:
         "One sequence, changed according to two draws in [0, 1)."
         raise NotImplementedError
 
     def on_transcript(self) -> None:
         "Raise if the change would make a transcript wrong."
 
-    def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
+    def __call__(self, sample: Sample, split_idx: int | None = None) -> Sample:
         if split_idx != self.split_idx:
             return sample
         chance, size, place = item_uniforms(self.name, 1, 3)[0]
@@ -58,7 +59,7 @@ class _TimeAugment(ItemTransform):
             places.insert(0, 0)
         for at in places if chance < self.p else ():
             x = fields[at] if isinstance(fields[at], Tensor) else np.asarray(fields[at])
-            dim = getattr(x, "time_dim", -1)
+            dim = x.time_dim if isinstance(x, TensorSeq) else -1
             dim = self.first_dim if (at, dim) == (0, -1) else dim
             if isinstance(dim, tuple) or not x.ndim:
                 raise ValueError(
@@ -68,7 +69,7 @@ class _TimeAugment(ItemTransform):
                 fields[at] = self.change(x, dim % x.ndim, size, place)
         return like_sample(sample, fields)
 
-    def decode(self, sample: Any, split_idx: int | None = None) -> Any:
+    def decode(self, sample: Sample, split_idx: int | None = None) -> Sample:
         return sample
 
 # %% ../../nbs/tfms/augment.ipynb #c3b460e9
@@ -96,12 +97,12 @@ class TimeCrop(_TimeAugment):
     def on_transcript(self) -> None:
         raise ValueError("A transcript cannot be cropped with its input. Use `TimeStretch` or `TimeMask` instead.")
 
-    def change(self, x: Any, axis: int, size: float, place: float) -> Any:
+    def change(self, x: ArrayT, axis: int, size: float, place: float) -> ArrayT:
         n = x.shape[axis]
         share = self.min_pct + (1 - self.min_pct) * size / self.p_crop if size < self.p_crop else 1
         kept = min(max(math.ceil(n * share), 1), self.max_len or n)
         start = int(place * (n - kept + 1))
-        return x[*[slice(None)] * axis, start : start + kept]
+        return take_steps(x, axis, slice(start, start + kept))
 
 # %% ../../nbs/tfms/augment.ipynb #706dec99
 class TimeStretch(_TimeAugment):
@@ -126,7 +127,7 @@ class TimeStretch(_TimeAugment):
         scale = self.max_scale if self.p == 1 else max(self.max_scale, 1)
         return np.ceil(np.asarray(lens) * scale).astype(np.int64)
 
-    def change(self, x: Any, axis: int, size: float, place: float) -> Any:
+    def change(self, x: ArrayT, axis: int, size: float, place: float) -> ArrayT:
         scale = self.min_scale * (self.max_scale / self.min_scale) ** size
         return resample(x, axis, max(round(x.shape[axis] * scale), 1), self.mode)
 
@@ -168,6 +169,7 @@ class _RandomMask(PaddedTransform):
         data, real = plain(batch.data), batch.data_mask
         hidden = hidden.view([n if at in (0, axis) else 1 for at, n in enumerate(data.shape)]) & real
         if self.value is not None:
+            check_padding(self.value, data.dtype)
             return batch.with_data(batch.data.masked_fill(hidden, self.value))
         if not data.is_floating_point():
             raise ValueError(f"Integers have no mean to mask with. Give {type(self).__name__} a token id as `value=`.")

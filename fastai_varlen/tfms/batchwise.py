@@ -6,24 +6,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+from fastai.data.core import TfmdDL
 from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
+from ..base.protocols import ChangesLens, NeedsLens, needs_lens
 from ..batch.core import Padded, TensorSeq, TensorSteps, plain
 from ..batch.dicts import DictBatch
-from ..batch.samples import fields_of, like_sample
+from ..batch.samples import Sample, fields_of, like_sample
 
 # %% auto #0
 __all__ = ['PaddedTransform']
 
 # %% ../../nbs/tfms/batchwise.ipynb #ab0167e1
-class PaddedTransform(Transform):
+class PaddedTransform(NeedsLens, Transform):
     "An `after_batch` transform that sees each sequence input as a `Padded`."
 
-    needs_lens = True
     n_inp = 1
 
     def encode_padded(self, batch: Padded, field: int) -> Padded:
@@ -34,21 +34,21 @@ class PaddedTransform(Transform):
         "Undo `encode_padded`, for showing."
         return batch
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         known = getattr(getattr(items, "shaper", None), "n_inp", None)
         self.n_inp = known or getattr(getattr(items, "dataset", None), "n_inp", self.n_inp)
 
-    def __call__(self, batch: Any, split_idx: int | None = None) -> Any:
+    def __call__(self, batch: Sample, split_idx: int | None = None) -> Sample:
         return self._apply(self.encode_padded, batch) if self.split_idx in (None, split_idx) else batch
 
-    def decode(self, batch: Any, split_idx: int | None = None) -> Any:
+    def decode(self, batch: Sample, split_idx: int | None = None) -> Sample:
         return self._apply(self.decode_padded, batch) if self.split_idx in (None, split_idx) else batch
 
-    def places(self, fields: Sequence[Any]) -> list[int]:
+    def places(self, fields: Sequence) -> list[int]:
         "The positions of the sequence inputs."
         return [at for at, field in enumerate(fields[: self.n_inp]) if isinstance(field, Padded | TensorSeq)] or [0]
 
-    def _apply(self, step: Callable[[Padded, int], Padded], batch: Any) -> Any:
+    def _apply(self, step: Callable[[Padded, int], Padded], batch: Sample) -> Sample:
         fields = list(fields_of(batch))
         for at in self.places(fields):
             if isinstance(fields[at], DictBatch):
@@ -63,20 +63,20 @@ class PaddedTransform(Transform):
         return like_sample(batch, fields)
 
 # %% ../../nbs/tfms/batchwise.ipynb #c594d465
-def as_padded(data: Any) -> Padded:
+def as_padded(data: Tensor | Padded) -> Padded:
     "In a batch that came without lengths, as from a stock loader, every step counts as real."
     if isinstance(data, Padded):
         return data
-    dim: Any = getattr(data, "time_dim", -1)
+    dim = data.time_dim if isinstance(data, TensorSeq) else -1
     widths = torch.tensor(data.shape[1:], device=data.device)[list(dim) if isinstance(dim, tuple) else dim]
     return Padded.create(data, widths.expand(len(data), *widths.shape), dim)
 
 
-def without_lens(batch: Any) -> Any:
+def without_lens(batch: Sample) -> Sample:
     return like_sample(batch, [field.data if isinstance(field, Padded) else field for field in fields_of(batch)])
 
 
-def with_lens_of(before: Any, after: Any, tfm: Any, needed: bool) -> Any:
+def with_lens_of(before: Sample, after: Sample, tfm: Transform | str | None, needed: bool) -> Sample:
     "`after`, which `tfm` made from the plain data of `before`, with the lengths again wherever they still hold."
     fields = list(fields_of(after))
     for at, (old, new) in enumerate(zip(fields_of(before), fields)):
@@ -90,7 +90,7 @@ def with_lens_of(before: Any, after: Any, tfm: Any, needed: bool) -> Any:
         ]
         if fits and sizes[0] == sizes[1]:
             fields[at] = old.with_data(new)
-        elif fits and hasattr(tfm, "out_lens"):
+        elif fits and isinstance(tfm, ChangesLens):
             lens = torch.as_tensor(tfm.out_lens(plain(old.lens).cpu().numpy()), device=new.device)
             fields[at] = Padded.create(new, lens, old.dim, old.side)
         elif needed:
@@ -101,13 +101,15 @@ def with_lens_of(before: Any, after: Any, tfm: Any, needed: bool) -> Any:
     return like_sample(after, fields)
 
 
-def run_beside_lens(tfms: Sequence[Any], batch: Any, split_idx: int | None, asked: bool, decode: bool = False) -> Any:
+def run_beside_lens(
+    tfms: Sequence[Transform], batch: Sample, split_idx: int | None, asked: bool, decode: bool = False
+) -> Sample:
     "Run batch transforms so that only those that expect a `Padded` see one. Did the user `ask` for lengths?"
     for at, tfm in enumerate(tfms):
         call = tfm.decode if decode else tfm
-        if getattr(tfm, "needs_lens", False) or (asked and isinstance(tfm, ItemTransform)):
+        if needs_lens(tfm) or (asked and isinstance(tfm, ItemTransform)):
             batch = call(batch, split_idx=split_idx)
         else:
-            needed = not decode and (asked or any(getattr(later, "needs_lens", False) for later in tfms[at:]))
+            needed = not decode and (asked or any(map(needs_lens, tfms[at:])))
             batch = with_lens_of(batch, call(without_lens(batch), split_idx=split_idx), None if decode else tfm, needed)
     return batch

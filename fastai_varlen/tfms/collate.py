@@ -5,8 +5,7 @@
 # %% ../../nbs/tfms/collate.ipynb #6f0da7f6
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,14 +14,23 @@ from torch.utils.data import default_collate
 from ..base.checks import require
 from ..base.scope import describe_item
 from ..batch.forms import jagged
-from ..batch.keys import Key, KeyPath, Keys, entry_at, is_collection, is_dict, put
-from .dict_entries import entry_columns, entry_mask, flat_entry, pad_entry, ragged_entry, stack_entry
+from ..batch.keys import Key, KeyPath, Keys, PadKeys, entry_at, is_collection, is_dict, put
+from fastai_varlen.tfms.dict_entries import (
+    entry_columns,
+    entry_mask,
+    flat_entry,
+    like_dict,
+    pad_entry,
+    ragged_entry,
+    stack_entry,
+    walk_entries,
+)
 
 # %% auto #0
 __all__ = ['collate']
 
 # %% ../../nbs/tfms/collate.ipynb #3ee599d7
-def _holds(value: Any, found: Any) -> bool:
+def _holds(value: object, found: Callable[[object], bool]) -> bool:
     "Is `found` true of `value`, or of anything in its tuples, lists and dicts?"
     if isinstance(value, Tensor):
         return False
@@ -33,16 +41,7 @@ def _holds(value: Any, found: Any) -> bool:
     return isinstance(value, Mapping) and any(_holds(one, found) for one in value.values())
 
 
-def _like(first: Mapping[Any, Any], entries: dict[Any, Any]) -> Any:
-    if isinstance(first, defaultdict):
-        return type(first)(first.default_factory, entries)
-    try:
-        return entries if type(first) is dict else type(first)(entries)  # type: ignore[call-arg]
-    except TypeError:
-        return entries
-
-
-def _by_tensordict(samples: list[Any], keys: Keys) -> Any:
+def _by_tensordict(samples: list, keys: Keys) -> Mapping:
     options = {"pad_keys": keys.pad or None, "nested_keys": keys.nested or None, "mask_key": keys.mask}
     batch = require("tensordict", "tensordict").collate(samples, **options)
     for path in keys.nested:  # tensordict gives each entry offsets of its own
@@ -51,51 +50,45 @@ def _by_tensordict(samples: list[Any], keys: Keys) -> Any:
     return batch
 
 
-def _entries(samples: list[Any], keys: Keys, lens: dict[KeyPath, list[int]], prefix: KeyPath = ()) -> dict[Any, Any]:
-    "One level of the batch. The lengths of the padded entries are put in `lens`."
-    batch = {}
-    for name, values in entry_columns(samples, prefix).items():
-        path = (*prefix, name)
+def _dicts(samples: list[Mapping], keys: Keys) -> Mapping:
+    keys.check(samples)
+    lens: dict[KeyPath, list[int]] = {}  # Of the padded entries
+
+    def batch_entry(path: KeyPath, values: list) -> Tensor | Mapping | Sequence:
+        first = values[0]
         if path in keys.pad:
             tensors, lens[path] = ragged_entry(values, path)
-            batch[name] = pad_entry(tensors, path, keys.pad[path])
-            if isinstance(values[0], Tensor) and type(values[0]) is not Tensor:
-                batch[name] = batch[name].as_subclass(type(values[0]))
-        elif path in keys.nested:
-            batch[name] = jagged(*flat_entry(values, path))
-        elif is_collection(values[0]):
+            padded = pad_entry(tensors, path, keys.pad[path])
+            return (
+                padded.as_subclass(type(first)) if isinstance(first, Tensor) and type(first) is not Tensor else padded
+            )
+        if path in keys.nested:
+            return jagged(*flat_entry(values, path))
+        if is_collection(first):
             inside = {one: one[len(path) :] for one in keys.ragged if one[: len(path)] == path}
             pad = {inside[one]: value for one, value in keys.pad.items() if one in inside}
-            nested = tuple(inside[one] for one in keys.nested if one in inside)
-            batch[name] = _by_tensordict(values, Keys(pad, nested, None))
-            lens |= {(*path, *one): [len(value.get(one)) for value in values] for one in pad}
-        elif isinstance(values[0], Mapping):
-            batch[name] = _like(values[0], _entries(values, keys, lens, path))
-        elif _holds(values[0], is_dict) and isinstance(values[0], tuple):
-            batch[name] = _collate(values, Keys({}, (), None), False)
-        else:
-            batch[name] = stack_entry(values, path)
-    return batch
+            batch = _by_tensordict(values, Keys(pad, tuple(inside[one] for one in keys.nested if one in inside), None))
+            lens.update({(*path, *one): [len(value.get(one)) for value in values] for one in pad})
+            return batch
+        if isinstance(first, tuple) and _holds(first, is_dict):
+            return _collate(values, Keys({}, (), None), False)
+        return stack_entry(values, path)
 
-
-def _dicts(samples: list[Any], keys: Keys) -> Any:
-    keys.check(samples)
-    lens: dict[KeyPath, list[int]] = {}
-    batch = _entries(samples, keys, lens)
+    batch = walk_entries(samples, keys, batch_entry)
     if keys.mask is not None:
         for path in keys.pad:
             put(batch, (*keys.mask, *path), entry_mask(lens[path], entry_at(batch, path).device))
-    return _like(samples[0], batch)
+    return like_dict(samples[0], batch)
 
 
-def _collate(samples: list[Any], keys: Keys, has_collections: bool) -> Any:
+def _collate(samples: list, keys: Keys, has_collections: bool) -> Any:
     first = samples[0]
     if is_collection(first):
         return _by_tensordict(samples, keys)
     if isinstance(first, Mapping):
         if has_collections and not any(path[0] in sample for path in keys.ragged for sample in samples):
             # As in tensordict, the keys are then those of the TensorDicts, and the dict only holds things
-            return _like(first, {name: _collate(one, keys, True) for name, one in entry_columns(samples).items()})
+            return like_dict(first, {name: _collate(one, keys, True) for name, one in entry_columns(samples).items()})
         return _dicts(samples, keys)
     if isinstance(first, tuple) or (isinstance(first, list) and any(map(is_dict, first))):
         if odd := [row for row, sample in enumerate(samples) if len(sample) != len(first)]:
@@ -115,7 +108,7 @@ def _collate(samples: list[Any], keys: Keys, has_collections: bool) -> Any:
 def collate(
     batch: Any,  # The samples; anything but a non-empty list comes back as it is
     *,
-    pad_keys: Mapping[Any, float] | None = None,  # The entries to pad along their first axis, each with its value
+    pad_keys: PadKeys | None = None,  # The entries to pad along their first axis, each with its value
     nested_keys: Sequence[Key] | None = None,  # The entries to make jagged nested tensors of
     mask_key: Key | None = None,  # Where to put a mask for each padded entry, True at real positions
 ) -> Any:

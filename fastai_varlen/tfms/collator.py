@@ -9,21 +9,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from fastai.data.core import TfmdDL
 from fastai.data.load import fa_collate
 from fasttransform import ItemTransform, retain_types
 from torch import Tensor
 
+from ..base.checks import Ints
 from ..base.scope import describe_item, item_uniforms
 from ..batch.core import Padded, TensorSeq, TensorSteps, TensorTranscript, plain, real_part
 from ..batch.dicts import DictBatch, DictItem
 from ..batch.keys import is_dict
-from ..batch.samples import columns_of, fields_of, like_sample
+from ..batch.rows import Places, Rows
+from ..batch.samples import Sample, columns_of, fields_of, like_sample
+from .protocol import FieldShaper
 
 # %% auto #0
 __all__ = ['Collator']
 
 # %% ../../nbs/tfms/collator.ipynb #a29636f9
-def _check_even(column: Sequence[Any], place: int) -> None:
+def _check_even(column: Sequence, place: int) -> None:
     shapes = [np.shape(value) if isinstance(value, list) else getattr(value, "shape", ()) for value in column]
     for row, shape in enumerate(shapes):
         if shape != shapes[0]:
@@ -33,7 +37,7 @@ def _check_even(column: Sequence[Any], place: int) -> None:
             )
 
 
-def stack_column(column: Any, place: int) -> Any:
+def stack_column(column: Sequence | Tensor, place: int) -> Any:
     "A field that is no sequence, stacked as fastai stacks it."
     if isinstance(column, Tensor):
         return column
@@ -46,11 +50,11 @@ def stack_column(column: Any, place: int) -> Any:
         raise
 
 
-def _rows(batch: Any, like: Any) -> list[Any]:
+def _rows(batch: Tensor | Padded, as_numpy: bool = False) -> list:
     "A shaped field, split back into one value for each sample."
     if isinstance(batch, tuple):
-        return [type(batch)(parts) for parts in zip(*(_rows(part, None) for part in batch))]
-    if isinstance(like, np.ndarray):
+        return [type(batch)(parts) for parts in zip(*(_rows(part) for part in batch))]
+    if as_numpy:
         return list(batch.numpy())
     return [row.as_subclass(type(batch)) for row in plain(batch)]
 
@@ -61,34 +65,34 @@ class Collator(ItemTransform):
     n_inp: int | None = None  # How many fields are inputs, if known; only inputs carry their lengths
     followed = False  # May a later transform shape the fields that this one leaves?
 
-    def pick(self, kinds: Sequence[type]) -> dict[int, Any]:
+    def pick(self, kinds: Sequence[type]) -> dict[int, FieldShaper]:
         "The `Shaper` for each sequence field, by position, given the type of every field."
         raise NotImplementedError
 
-    def check_stock_loader(self, dl: Any) -> None:
+    def check_stock_loader(self, dl: TfmdDL | None) -> None:
         "Raise if this transform cannot work on one of fastai's own loaders."
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         self.check_stock_loader(items)  # ours set up only the `ShapeFields` around it
         self.n_inp = getattr(getattr(items, "dataset", None), "n_inp", self.n_inp)
 
-    def __call__(self, samples: Sequence[Any], split_idx: int | None = None, lens_for: int = 0) -> list[Any]:
+    def __call__(self, samples: Sequence[Sample], split_idx: int | None = None, lens_for: int = 0) -> list[Sample]:
         if not len(samples):
             return []
         columns = columns_of(samples)
         shaped = self._shape(columns, [type(column[0]) for column in columns], split_idx == 0, lens_for)
         for place, column in enumerate(columns):
-            if isinstance(shaped.get(place), DictBatch):
+            if isinstance(field := shaped.get(place), DictBatch):
                 continue  # jagged entries and lengths cannot be rows, so `stack` batches these
-            if place in shaped:
-                columns[place] = _rows(shaped[place], column[0])
+            if field is not None:
+                columns[place] = _rows(field, isinstance(column[0], np.ndarray))
             elif not self.followed:
                 _check_even(column, place)
         return [like_sample(sample, fields) for sample, fields in zip(samples, zip(*columns))]
 
     def collate(
         self,
-        samples: Sequence[Any],  # Tuples of fields, or bare sequences
+        samples: Sequence,  # Tuples of fields, or bare sequences
         train: bool = False,  # Crop at random, rather than in the middle?
     ) -> Any:
         "The batch of `samples`. This is a `collate_fn` for a torch `DataLoader`."
@@ -97,7 +101,7 @@ class Collator(ItemTransform):
         columns = columns_of(samples)
         return like_sample(samples[0], self.collate_columns(columns, [type(column[0]) for column in columns], train))
 
-    def stack(self, samples: Sequence[Any]) -> Any:
+    def stack(self, samples: Sequence) -> Any:
         "The batch of samples that this transform has returned, if some of their fields are dicts."
         columns = columns_of(samples)
         shapers = self.pick([type(column[0]) for column in columns])
@@ -109,18 +113,20 @@ class Collator(ItemTransform):
 
     def collate_columns(
         self,
-        columns: Sequence[Any],  # For each field its values, as a list, as `Rows`, or already stacked
+        columns: Sequence,  # For each field its values, as a list, as `Rows`, or already stacked
         kinds: Sequence[type],  # The type of each field
         train: bool = False,  # Crop at random?
         lens_for: int = 0,  # This many leading fields carry their lengths, whatever their transform says
-    ) -> list[Any]:
+    ) -> list:
         "Each field of the batch."
         shaped = self._shape(columns, kinds, train, lens_for)
         return [shaped[at] if at in shaped else stack_column(column, at) for at, column in enumerate(columns)]
 
-    def _shape(self, columns: Sequence[Any], kinds: Sequence[type], train: bool, lens_for: int) -> dict[int, Any]:
+    def _shape(
+        self, columns: Sequence, kinds: Sequence[type], train: bool, lens_for: int
+    ) -> dict[int, Tensor | Padded | DictBatch]:
         shapers, shaped = self.pick(kinds), {}
-        places: Any = 0.5
+        places: Places = 0.5
         if train and any(shaper.max_len is not None for shaper in shapers.values()):
             places = item_uniforms("crop", len(columns[0]), 3)  # one draw for all fields keeps them in step
         for at, shaper in shapers.items():
@@ -132,7 +138,7 @@ class Collator(ItemTransform):
             shaped[at] = shaper.shape(columns[at], kinds[at], places, with_lens)
         return shaped
 
-    def decode(self, sample: Any, split_idx: int | None = None) -> Any:
+    def decode(self, sample: Sample, split_idx: int | None = None) -> Sample:
         "One sample of a batch, cut back to its length if the batch carries lengths."
         fields = list(fields_of(sample))
         shapers = self.pick([type(field.data if isinstance(field, Padded) else field) for field in fields])
@@ -148,14 +154,16 @@ class Collator(ItemTransform):
         return like_sample(sample, fields)
 
 # %% ../../nbs/tfms/collator.ipynb #e44df5db
-def _real_steps(field: Any, shaper: Any) -> tuple[Any, str] | None:
+def _real_steps(field: Padded | DictItem | Tensor, shaper: FieldShaper | None) -> tuple[int | list[int], str] | None:
     "The length of one decoded input and the side of its padding, if it tells them."
     if isinstance(field, Padded):
         return field.lens.tolist(), field.side
-    return (shaper.outline(field), shaper.side) if shaper is not None and isinstance(field, DictItem) else None
+    return (
+        (int(shaper.lengths([field])[0]), shaper.side) if shaper is not None and isinstance(field, DictItem) else None
+    )
 
 
-def _check_target(shaper: Any, inputs: Any, target_lens: Any, kind: type) -> None:
+def _check_target(shaper: FieldShaper, inputs: Sequence | Rows, target_lens: Ints, kind: type) -> None:
     "Raise if a per-step target has another length than its input, or a transcript would outlast a cropped input."
     lens = shaper.lengths(inputs)
     if issubclass(kind, TensorTranscript):

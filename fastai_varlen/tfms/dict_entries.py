@@ -5,25 +5,27 @@
 # %% ../../nbs/tfms/dict_entries.ipynb #041e6282
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..base.scope import describe_item
 from ..batch.core import plain
-from ..batch.keys import KeyPath, as_key, is_dict
+from ..batch.keys import Entry, KeyPath, Keys, as_key, is_collection, is_dict
+from ..batch.rows import check_padding
 
 # %% auto #0
-__all__ = []
+__all__ = ['walk_entries']
 
 # %% ../../nbs/tfms/dict_entries.ipynb #72930027
-def as_tensor(value: Any) -> Tensor | None:
+def as_tensor(value: object) -> Tensor | None:
     "`value` as a tensor, or `None` if it is not made of numbers."
     if isinstance(value, Tensor):
         return value
@@ -42,11 +44,11 @@ def as_tensor(value: Any) -> Tensor | None:
     return tensor
 
 
-def _holds_arrays(value: Any) -> bool:
+def _holds_arrays(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and (hasattr(value[0], "dtype") or _holds_arrays(value[0]))
 
 
-def _shape_clash(path: KeyPath, shapes: Sequence[Any], same: Callable[[Any, Any], bool]) -> str:
+def _shape_clash(path: KeyPath, shapes: Sequence[torch.Size], same: Callable[[torch.Size, torch.Size], bool]) -> str:
     row = next(row for row, shape in enumerate(shapes) if not same(shape, shapes[0]))
     return (
         f"{as_key(path)!r} has shape {tuple(shapes[0])} in {describe_item(0)} and {tuple(shapes[row])} in "
@@ -54,9 +56,9 @@ def _shape_clash(path: KeyPath, shapes: Sequence[Any], same: Callable[[Any, Any]
     )
 
 
-def ragged_entry(values: Sequence[Any], path: KeyPath) -> tuple[list[Tensor], list[int]]:
+def ragged_entry(values: Sequence, path: KeyPath) -> tuple[list[Tensor], list[int]]:
     "The values of a named entry as plain tensors of one dtype, and their lengths."
-    tensors: list[Any] = list(values)
+    tensors: list = list(values)
     if set(map(type, tensors)) != {Tensor}:
         for row, value in enumerate(values):
             if (tensor := as_tensor(value)) is None:
@@ -84,7 +86,7 @@ def ragged_entry(values: Sequence[Any], path: KeyPath) -> tuple[list[Tensor], li
     return tensors, lens
 
 
-def flat_entry(values: Sequence[Any], path: KeyPath) -> tuple[Tensor, list[int]]:
+def flat_entry(values: Sequence, path: KeyPath) -> tuple[Tensor, list[int]]:
     "The values of a named entry end to end, and their lengths."
     if set(map(type, values)) == {Tensor}:
         with suppress(IndexError, RuntimeError):  # `ragged_entry` says why
@@ -101,25 +103,21 @@ def entry_mask(lens: list[int], device: torch.device) -> Tensor:
     return line.unfold(0, width, 1).index_select(0, torch.as_tensor(width - np.array(lens), device=device))
 
 
-def _fits(value: Any, dtype: torch.dtype) -> bool:
-    if dtype.is_floating_point or dtype.is_complex:
-        return not torch.finfo(dtype).max < abs(value) < float("inf")
-    low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    return low <= value <= high and value == int(value)
-
-
-def pad_entry(tensors: list[Tensor], path: KeyPath, value: float, side: str = "right") -> Tensor:
-    if not _fits(value, dtype := tensors[0].dtype):
-        raise RuntimeError(
-            f"The padding value {value} does not fit {as_key(path)!r}, of dtype {dtype}. Change one or the other."
-        )
+def pad_entry(
+    tensors: list[Tensor], path: KeyPath, value: float, side: str = "right", width: int | None = None
+) -> Tensor:
+    "The values of a padded entry as one tensor, as wide as the longest or as `width`."
+    check_padding(value, dtype := tensors[0].dtype, repr(as_key(path)))
     if abs(value) > 2**53 and not dtype.is_floating_point:  # `pad_sequence` would round it to a float
-        real = pad_entry([torch.ones_like(tensor, dtype=torch.bool) for tensor in tensors], path, 0, side)
-        return pad_entry(tensors, path, 0, side).masked_fill(~real, value)
-    return pad_sequence(tensors, batch_first=True, padding_value=float(value), padding_side=side)
+        real = pad_entry([torch.ones_like(tensor, dtype=torch.bool) for tensor in tensors], path, 0, side, width)
+        return pad_entry(tensors, path, 0, side, width).masked_fill(~real, value)
+    padded = pad_sequence(tensors, batch_first=True, padding_value=float(value), padding_side=side)
+    if width is None or not (more := width - padded.shape[1]):
+        return padded
+    return F.pad(padded, (0, 0) * (padded.ndim - 2) + ((0, more) if side == "right" else (more, 0)), value=value)
 
-
-def stack_entry(values: Sequence[Any], path: KeyPath) -> Any:
+# %% ../../nbs/tfms/dict_entries.ipynb #74cef79d
+def stack_entry(values: Sequence, path: KeyPath) -> Tensor | list:
     "An entry that is in neither list of keys: a tensor if it is made of numbers, and otherwise a list."
     kinds = set(map(type, values))
     if kinds <= {bool, int, float}:
@@ -127,7 +125,7 @@ def stack_entry(values: Sequence[Any], path: KeyPath) -> Any:
     if kinds == {Tensor}:
         with suppress(RuntimeError):  # the checks below say why
             return torch.stack(list(values))
-    tensors: list[Any] = [as_tensor(value) for value in values]
+    tensors: list = [as_tensor(value) for value in values]
     if odd := [row for row, tensor in enumerate(tensors) if tensor is None]:
         if len(odd) == len(values) or not any(isinstance(value, Tensor) for value in values):
             return list(values)
@@ -141,7 +139,7 @@ def stack_entry(values: Sequence[Any], path: KeyPath) -> Any:
     return torch.stack(tensors)
 
 
-def entry_columns(samples: Sequence[Any], prefix: KeyPath = ()) -> dict[Any, list[Any]]:
+def entry_columns(samples: Sequence[Mapping], prefix: KeyPath = ()) -> dict[Hashable, list]:
     "The values of each entry at one level, which every sample must have."
     names = samples[0].keys()
     if set(map(type, samples)) == {dict} and set(map(len, samples)) == {len(names)}:
@@ -161,3 +159,31 @@ def entry_columns(samples: Sequence[Any], prefix: KeyPath = ()) -> dict[Any, lis
                 "samples the same entries."
             )
     return {name: [sample[name] for sample in samples] for name in names}
+
+# %% ../../nbs/tfms/dict_entries.ipynb #30341750
+def like_dict(first: Mapping, entries: dict) -> dict:
+    "`entries` in the type of `first`, if that can be made from a dict."
+    if isinstance(first, defaultdict):
+        return type(first)(first.default_factory, entries)
+    container: Callable = type(first)
+    try:
+        return entries if container is dict else container(entries)
+    except TypeError:
+        return entries
+
+# %% ../../nbs/tfms/dict_entries.ipynb #8eab239a
+def walk_entries(
+    samples: Sequence[Mapping],
+    keys: Keys,  # The walk stops at these, as it does at a TensorDict
+    batch_entry: Callable[[KeyPath, list], Entry],  # Given the path of an entry, and its value in each sample
+    prefix: KeyPath = (),  # Where `samples` lie in the whole samples
+) -> dict:
+    "A dict with the structure of each of `samples`, that holds `batch_entry` of every entry."
+    batch: dict = {}
+    for name, values in entry_columns(samples, prefix).items():
+        path = (*prefix, name)
+        if path in keys.pad or path in keys.nested or not isinstance(values[0], Mapping) or is_collection(values[0]):
+            batch[name] = batch_entry(path, values)
+        else:
+            batch[name] = like_dict(values[0], walk_entries(values, keys, batch_entry, path))
+    return batch

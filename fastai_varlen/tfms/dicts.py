@@ -6,18 +6,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import torch
-import torch.nn.functional as F
+from fastai.data.core import TfmdDL
 from torch import Tensor
 
 from ..base.checks import Ints, check_choice
+from ..base.protocols import formerly
 from ..base.scope import describe_item
 from ..batch.dicts import DictBatch, DictItem
-from ..batch.keys import Key, KeyPath, Keys, as_key, as_path, entry_at, is_collection
-from .dict_entries import entry_columns, pad_entry, ragged_entry, stack_entry
+from ..batch.keys import Key, KeyPath, Keys, PadKeys, as_key, as_path, entry_at, is_collection
+from ..batch.rows import Places, Rows
+from fastai_varlen.tfms.dict_entries import (
+    flat_entry,
+    pad_entry,
+    ragged_entry,
+    stack_entry,
+    walk_entries,
+)
 from .pad import PadTargets
 from .shaper import Shaper
 
@@ -25,7 +32,7 @@ from .shaper import Shaper
 __all__ = ['PadDict']
 
 # %% ../../nbs/tfms/dicts.ipynb #dd608828
-def as_mapping(value: Any, row: int | None = None) -> Mapping[Any, Any]:
+def as_mapping(value: Any, row: int | None = None) -> Mapping:
     if is_collection(value):
         return {name: entry for name, entry in value.to_dict().items() if entry is not None}  # an unset field
     if not isinstance(value, Mapping):
@@ -36,18 +43,8 @@ def as_mapping(value: Any, row: int | None = None) -> Mapping[Any, Any]:
     return value
 
 
-def origin_of(value: Any) -> type:
+def origin_of(value: object) -> type:
     return value.origin if isinstance(value, DictItem) else type(value) if is_collection(value) else dict
-
-
-def _leaf_columns(items: Sequence[Any], prefix: KeyPath = ()) -> dict[KeyPath, list[Any]]:
-    columns = {}
-    for name, values in entry_columns(items, prefix).items():
-        if is_collection(values[0]):
-            values = [as_mapping(value, row) for row, value in enumerate(values)]
-        path = (*prefix, name)
-        columns.update(_leaf_columns(values, path) if isinstance(values[0], Mapping) else {path: values})
-    return columns
 
 # %% ../../nbs/tfms/dicts.ipynb #c0cdb380
 class PadDict(Shaper):
@@ -58,7 +55,7 @@ class PadDict(Shaper):
     def __init__(
         self,
         *,
-        pad_keys: Mapping[Any, float] | None = None,  # The entries to pad along their first axis, each with its value
+        pad_keys: PadKeys | None = None,  # The entries to pad along their first axis, each with its value
         nested_keys: Sequence[Key] | None = None,  # The entries to make jagged nested tensors of
         mask_key: Key | None = None,  # Where to put a mask for each padded entry
         length_key: Key | None = None,  # The entry to bucket by; `None` is each item's longest
@@ -74,7 +71,7 @@ class PadDict(Shaper):
         if length_key is not None and as_path(length_key) not in self.named.ragged:
             raise ValueError(f"`length_key={length_key!r}` must be one of `pad_keys` or `nested_keys`.")
 
-    def check_stock_loader(self, dl: Any) -> None:
+    def check_stock_loader(self, dl: TfmdDL | None) -> None:
         raise TypeError(f"{type(dl).__name__} cannot batch dicts. Use `dl_type=BucketDL`, or `collate` in torch.")
 
     def places(self, kinds: Sequence[type]) -> list[int]:
@@ -89,35 +86,44 @@ class PadDict(Shaper):
     def _measured(self) -> Sequence[KeyPath]:
         return self.named.ragged if self.length_key is None else [as_path(self.length_key)]
 
-    def outline(self, value: Any) -> int:
+    @formerly("outline")
+    def size_of(self, value: Mapping) -> int:
         return int(self.lengths([value])[0])
 
-    def outline_lens(self, outlines: Sequence[int]) -> Ints:
+    @formerly("outline_lens")
+    def lens_from_sizes(self, outlines: Sequence[int]) -> Ints:
         return np.array(outlines, dtype=np.int64)
 
-    def lengths(self, values: Any) -> Ints:
+    def _checked(self, values: Sequence | Rows) -> list[Mapping]:
+        values = values.arrays if isinstance(values, Rows) else values
         items = [as_mapping(value, row) for row, value in enumerate(values)]
         self.named.check(items)
+        return items
+
+    def lengths(self, values: Sequence | Rows) -> Ints:
+        items = self._checked(values)
         lens = [ragged_entry([entry_at(item, path) for item in items], path)[1] for path in self._measured]
         return np.max(lens, axis=0) if lens else np.ones(len(items), dtype=np.int64)
 
-    def _pad(self, tensors: list[Tensor], path: KeyPath) -> Tensor:
-        padded = pad_entry(tensors, path, self.named.pad[path], self.side)
-        if not (more := int(self.widths(padded.shape[1])) - padded.shape[1]):
-            return padded
-        sides = (0, more) if self.side == "right" else (more, 0)
-        return F.pad(padded, (0, 0) * (padded.ndim - 2) + sides, value=self.named.pad[path])
+    def shape(
+        self, values: Sequence | Rows, kind: type = dict, places: Places = 0.5, with_lens: bool = False
+    ) -> DictBatch:
+        items, keys = self._checked(values), self.named
+        entries: dict[KeyPath, Tensor | list] = {}
+        lens: dict[KeyPath, list[int]] = {}
 
-    def shape(self, values: Any, kind: type = dict, places: Any = 0.5, with_lens: bool = False) -> DictBatch:
-        items = [as_mapping(value, row) for row, value in enumerate(values)]
-        self.named.check(items)
-        entries, lens = {}, {}
-        for path, column in _leaf_columns(items).items():
-            if path in self.named.ragged:
+        def batch_entry(path: KeyPath, column: list) -> None:
+            if path in keys.pad:
                 tensors, lens[path] = ragged_entry(column, path)
-                entries[path] = self._pad(tensors, path) if path in self.named.pad else torch.cat(tensors)
+                entries[path] = pad_entry(tensors, path, keys.pad[path], self.side, int(self.widths(max(lens[path]))))
+            elif path in keys.nested:
+                entries[path], lens[path] = flat_entry(column, path)
+            elif is_collection(column[0]):
+                walk_entries([as_mapping(value, row) for row, value in enumerate(column)], keys, batch_entry, path)
             else:
                 entries[path] = stack_entry(column, path)
+
+        walk_entries(items, keys, batch_entry)
         item_lens = [max(row) for row in zip(*(lens[path] for path in self._measured))] or [1] * len(items)
         width = int(self.widths(max(item_lens)))
-        return DictBatch(entries, lens, self.named, item_lens, width, self.side, origin_of(values[0]))
+        return DictBatch(entries, lens, self.named, item_lens, width, self.side, origin_of(cast(Sequence, values)[0]))

@@ -6,43 +6,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.torch_core import TensorImage
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..base.checks import Ints, check_choice
-from ..batch.core import IGNORE_INDEX, Dim
-from ..batch.rows import Rows
-from .shaper import Shaper, Size, check_size
+from ..batch.core import IGNORE_INDEX, Dim, Padded
+from ..batch.dicts import DictBatch
+from ..batch.rows import Array, ArrayT, Places, Rows, check_padding, is_whole, take_steps
+from .protocol import Size
+from .shaper import Shaper, check_size
 
 # %% auto #0
 __all__ = ['PadBatch', 'RepeatPad', 'Interpolate', 'PadTargets']
 
-# %% ../../nbs/tfms/pad.ipynb #7438012b
+# %% ../../nbs/tfms/pad.ipynb #de3c74b9
 _FILL_ALL_BELOW = 2048  # For rows this small, one fill of the batch beats a fill of each row's padding
-
-
-def _is_whole(batch: Any) -> bool:
-    "Does `batch` hold integers or booleans?"
-    if isinstance(batch, Tensor):
-        return not (batch.is_floating_point() or batch.is_complex())
-    return batch.dtype.kind in "biu"
-
-
-def _check_fits(value: Any, batch: Any) -> None:
-    if value != 0 and _is_whole(batch):
-        name = str(batch.dtype).removeprefix("torch.")
-        low, high = (0, 1) if name == "bool" else (np.iinfo(name).min, np.iinfo(name).max)
-        if not low <= value <= high or value != int(value):
-            raise ValueError(f"The padding value {value} does not fit items of dtype {name}. Change one or the other.")
-
-
-def _steps(axis: int, steps: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, steps)
 
 # %% ../../nbs/tfms/pad.ipynb #2da5aca3
 class PadBatch(Shaper):
@@ -64,7 +48,7 @@ class PadBatch(Shaper):
         mode: str = "constant",  # Or `"edge"` to repeat the outermost step, or `"reflect"` to mirror the item
         snap_to: Sequence[int] | None = None,  # Round the width up to one of these; see `choose_widths`
     ):
-        shared: dict[str, Any] = {"width": width, "multiple_of": multiple_of, "max_len": max_len, "snap_to": snap_to}
+        shared: dict = {"width": width, "multiple_of": multiple_of, "max_len": max_len, "snap_to": snap_to}
         super().__init__(dim=dim, with_lens=with_lens, fields=fields, **shared)
         if not isinstance(value, int | float | complex | np.number | np.bool_):
             raise ValueError(f'`value` must be a number, not {value!r}. For "edge" or "reflect", pass `mode=`.')
@@ -75,11 +59,11 @@ class PadBatch(Shaper):
     def for_targets(self, aligned: bool) -> Shaper:
         return PadTargets.following(self, aligned)
 
-    def padding(self, batch: Any) -> Any:
-        _check_fits(self.value, batch)
+    def padding(self, batch: Array) -> float:
+        check_padding(self.value, batch.dtype)
         return self.value
 
-    def fill(self, batch: Any, rows: Rows) -> None:
+    def fill(self, batch: Array, rows: Rows) -> None:
         value, widths = self.padding(batch), np.array([batch.shape[axis + 1] for axis in rows.axes])
         if self.mode == "constant" and self.side == "right" and len(rows.axes) == 1:
             return self._fill_right(batch, rows, value)
@@ -90,12 +74,13 @@ class PadBatch(Shaper):
                 batch[row, *rows.window(starts[row], starts[row] + lens)] = item
             elif lens.all():
                 for axis, start, n, width in zip(rows.axes, starts[row], lens, widths):
-                    item = item[_steps(axis, self._source_steps(np.arange(width) - start, n))]
+                    item = take_steps(item, axis, self._source_steps(np.arange(width) - start, n))
                 batch[row] = item
 
-    def _fill_right(self, batch: Any, rows: Rows, value: Any) -> None:
+    def _fill_right(self, batch: Array, rows: Rows, value: float) -> None:
         "The usual case, with the least work for each item."
-        before, lens = [slice(None)] * rows.axes[0], rows.lens[:, 0].tolist()
+        before: list = [slice(None)] * rows.axes[0]
+        lens = rows.lens[:, 0].tolist()
         if np.prod(batch.shape[1:]) < _FILL_ALL_BELOW:
             batch[...] = value
         else:
@@ -116,14 +101,15 @@ class RepeatPad(Shaper):
     def for_targets(self, aligned: bool) -> Shaper:
         return PadTargets.following(self, aligned)  # the copies must not count twice in the loss
 
-    def fill(self, batch: Any, rows: Rows) -> None:
+    def fill(self, batch: Array, rows: Rows) -> None:
         if len(rows.axes) > 1:
             for row, (item, lens) in enumerate(zip(rows.arrays, rows.lens)):
                 for axis, n in zip(rows.axes, lens):
-                    item = item[_steps(axis, np.arange(batch.shape[axis + 1]) % n)]
+                    item = take_steps(item, axis, np.arange(batch.shape[axis + 1]) % n)
                 batch[row] = item
             return
-        before, width = [slice(None)] * rows.axes[0], batch.shape[rows.axes[0] + 1]
+        before: list = [slice(None)] * rows.axes[0]
+        width = batch.shape[rows.axes[0] + 1]
         for row, (item, done) in enumerate(zip(rows.arrays, rows.lens[:, 0].tolist())):
             batch[row, *before, :done] = item
             while done < width:  # doubling keeps the copies few, however short the item
@@ -131,16 +117,16 @@ class RepeatPad(Shaper):
                 batch[row, *before, done : done + more] = item[*before, :more]
                 done += more
                 if done < width:
-                    item = batch[row, *before, :done]
+                    item = take_steps(batch[row], rows.axes[0], slice(done))
 
 # %% ../../nbs/tfms/pad.ipynb #3974ae9e
-def resample(x: Any, axis: int, size: int, mode: str = "linear") -> Any:
+def resample(x: ArrayT, axis: int, size: int, mode: str = "linear") -> ArrayT:
     "`x`, an array or a tensor, with `size` steps on `axis`."
     n = x.shape[axis]
     if n == size:
         return x
-    if mode == "nearest" or _is_whole(x):
-        return x[_steps(axis % x.ndim, (2 * np.arange(size) + 1) * n // (2 * size))]
+    if mode == "nearest" or is_whole(x):
+        return take_steps(x, axis % x.ndim, (2 * np.arange(size) + 1) * n // (2 * size))
     if not isinstance(x, Tensor):
         return resample(torch.tensor(np.ascontiguousarray(x)), axis, size, mode).numpy()
     if x.is_complex():
@@ -173,24 +159,27 @@ class Interpolate(Shaper):
         target.snap_to = self.snap_to
         return target
 
-    def widths(self, lens: Any) -> Ints:
+    def widths(self, lens: ArrayLike) -> Ints:
         return super().widths(lens) if self.size is None else np.asarray(lens) * 0 + self.size
 
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         return lens * 0 + widths
 
-    def shape(self, values: Any, kind: type = Tensor, places: Any = 0.5, with_lens: bool = False) -> Any:
-        if not issubclass(kind, TensorImage) or not _is_whole(values[0]):
+    def shape(
+        self, values: Sequence | Rows, kind: type = Tensor, places: Places = 0.5, with_lens: bool = False
+    ) -> Tensor | Padded | DictBatch:
+        if isinstance(values, Rows) or not issubclass(kind, TensorImage) or not is_whole(values[0]):
             return super().shape(values, kind, places, with_lens)
         # fastai's pixels are still bytes here, but they are amounts and not labels
         shaped = super().shape([image.float() for image in values], kind, places, with_lens)
-        pixels = (shaped.data if with_lens else shaped).round().to(values[0].dtype)
-        return shaped.with_data(pixels) if with_lens else pixels
+        if isinstance(shaped, Padded):
+            return shaped.with_data(shaped.data.round().to(values[0].dtype))
+        return torch.round(cast(Tensor, shaped)).to(values[0].dtype)
 
-    def fill(self, batch: Any, rows: Rows) -> None:
+    def fill(self, batch: Array, rows: Rows) -> None:
         for row, item in enumerate(rows.arrays):
             if item.dtype != batch.dtype:
-                item = item.to(batch.dtype) if isinstance(item, Tensor) else item.astype(batch.dtype)
+                item = item.to(rows.dtype) if isinstance(item, Tensor) else item.astype(rows.dtype)
             for axis in rows.axes:
                 item = resample(item, axis, batch.shape[axis + 1], self.mode)
             batch[row] = item
@@ -204,7 +193,7 @@ class PadTargets(PadBatch):
         names = ("side", "width", "multiple_of", "max_len", "snap_to") if aligned else ()
         return cls(dim=0, **{name: getattr(inputs, name) for name in names})
 
-    def padding(self, batch: Any) -> Any:
-        value = IGNORE_INDEX if _is_whole(batch) else np.nan
-        _check_fits(value, batch)
+    def padding(self, batch: Array) -> float:
+        value = IGNORE_INDEX if is_whole(batch) else np.nan
+        check_padding(value, batch.dtype)
         return value

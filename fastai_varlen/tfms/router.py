@@ -6,9 +6,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from fastai.data.core import TfmdDL
 from fasttransform import Pipeline
 
 from ..batch.core import TensorSteps
@@ -17,13 +18,14 @@ from ..items.datasets import field_lists
 from ..items.sources import source_of
 from .collator import Collator
 from .pad import PadBatch
+from .protocol import FieldShaper
 from .shaper import Shaper, follow_inputs
 
 # %% auto #0
 __all__ = ['ShapeFields']
 
 # %% ../../nbs/tfms/router.ipynb #0d3ad5e5
-def _block_pads(dataset: Any) -> dict[int, Any]:
+def _block_pads(dataset: Any) -> dict[int, Shaper]:
     sources = enumerate(map(source_of, field_lists(dataset)))
     return {at: source.pad for at, source in sources if source is not None and source.pad is not None}
 
@@ -31,11 +33,11 @@ def _block_pads(dataset: Any) -> dict[int, Any]:
 class ShapeFields(Collator):
     "Shape each sequence with the user's transform, or else its block's, or else `default`."
 
-    snap_to: Mapping[int, Sequence[int]] = {}  # The widths that the loader has chosen, by position
+    snap_to: Mapping[int, tuple[int, ...]] = {}  # The widths that the loader has chosen, by position
 
     def __init__(
         self,
-        blocks: Mapping[int, Any] | None = None,  # Each block's transform by position; `None` reads them at set-up
+        blocks: Mapping[int, Shaper] | None = None,  # Each block's transform by position; `None` reads them at set-up
         overrides: Sequence[Shaper] = (),  # Transforms that take over the fields that they pick
         default: Shaper | None = None,  # For the other sequences; `None` is `PadBatch()`
         n_inp: int | None = None,  # How many fields are inputs
@@ -43,23 +45,23 @@ class ShapeFields(Collator):
         self.reads_blocks, self.blocks, self.overrides = blocks is None, dict(blocks or {}), list(overrides)
         self.default, self.n_inp = default or PadBatch(), n_inp
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         if self.reads_blocks:
             super().setup(items)
             self.blocks = _block_pads(getattr(items, "dataset", None))
             for pad in self.blocks.values():
                 pad.check_stock_loader(items)
 
-    def pick(self, kinds: Sequence[type]) -> dict[int, Any]:
-        chosen: dict[int, Any] = {}
+    def pick(self, kinds: Sequence[type]) -> dict[int, FieldShaper]:
+        chosen: dict[int, FieldShaper] = {}
         for shaper in self.overrides:
             for at in shaper.places(kinds):
                 if chosen.setdefault(at, shaper) is not shaper:
                     raise ValueError(f"Both {chosen[at]} and {shaper} pick field {at}. Part them with `fields=`.")
-        chosen = {at: pad for at, pad in self.blocks.items() if at < len(kinds)} | chosen
+        chosen = {**{at: pad for at, pad in self.blocks.items() if at < len(kinds)}, **chosen}
         has_input = any(not issubclass(kinds[at], TensorSteps) for at in chosen)
         rest = [at for at in self.default.places(kinds) if not has_input or is_sequence_type(kinds[at])]
-        chosen = dict.fromkeys(rest, self.default) | chosen
+        chosen = {**dict.fromkeys(rest, self.default), **chosen}
         for at in self.snap_to.keys() & chosen.keys():
             chosen[at] = copy.copy(chosen[at])  # the user's transform may serve other loaders
             chosen[at].snap_to = self.snap_to[at]
@@ -79,12 +81,12 @@ class ShapeFields(Collator):
         return self.name
 
 # %% ../../nbs/tfms/router.ipynb #da4a9db2
-def is_text_padder(tfm: Any) -> bool:
+def is_text_padder(tfm: Callable) -> bool:
     "Is this fastai's `Pad_Chunk`, or one like it? It pads as AWD-LSTM needs, but keeps no lengths."
     return hasattr(tfm, "pad_idx")
 
 
-def with_shape_fields(before_batch: Any, dataset: Any) -> Pipeline:
+def with_shape_fields(before_batch: Callable | Iterable[Callable] | None, dataset: Any) -> Pipeline:
     "`before_batch`, with one `ShapeFields` in place of its shapers, or at its end."
     tfms = list(Pipeline(before_batch).fs)
     tfms = [tfm for tfm in tfms if not (isinstance(tfm, ShapeFields) and tfm.reads_blocks)]

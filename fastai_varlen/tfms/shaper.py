@@ -6,36 +6,37 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 import fastai_varlen.batch.show  # noqa: F401  An exported learner unpickles this module, and needs the plots registered
 from ..base.checks import Ints, check_count
+from ..base.protocols import formerly
 from ..base.scope import describe_item
 from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, TensorTranscript
-from ..batch.rows import Rows, as_array, check_shapes
+from ..batch.dicts import DictBatch
+from ..batch.rows import Array, Places, Rows, as_array, check_shapes
 from ..batch.samples import is_sequence_type
 from .collator import Collator
+from .protocol import FieldShaper, Size
 
 # %% auto #0
 __all__ = ['Shaper']
 
 # %% ../../nbs/tfms/shaper.ipynb #0e5b6aef
-Size = int | tuple[int, ...]  # One number, or one for each time axis
-
-
-def as_dim(dim: Any) -> Dim:
+def as_dim(dim: int | Sequence[int]) -> Dim:
     dims = tuple(dim) if isinstance(dim, tuple | list) else (dim,)
     if not 1 <= len(dims) <= 3 or not all(isinstance(axis, int | np.integer) for axis in dims):
         raise ValueError(f"`dim` must be the time axis of one item, or a tuple of up to three axes, not {dim!r}.")
     return tuple(map(int, dims)) if len(dims) > 1 else int(dims[0])
 
 
-def check_size(name: str, size: Any, dim: Dim) -> None:
+def check_size(name: str, size: Size | None, dim: Dim) -> None:
     if isinstance(size, tuple) and isinstance(dim, tuple) and len(size) == len(dim):
         for one in size:
             check_count(name, one)
@@ -70,7 +71,7 @@ class Shaper(Collator):
                 check_count(name, value, least)
         self.with_lens, self.followed = with_lens, fields is not None
 
-    def fill(self, batch: Any, rows: Rows) -> None:
+    def fill(self, batch: Array, rows: Rows) -> None:
         "Write every element of `batch`, a NumPy array or a tensor like `rows.arrays`."
         raise NotImplementedError
 
@@ -85,24 +86,26 @@ class Shaper(Collator):
         typed = [at for at, kind in enumerate(kinds) if is_sequence_type(kind)]
         return typed if any(not issubclass(kinds[at], TensorSteps) for at in typed) else sorted({0, *typed})
 
-    def pick(self, kinds: Sequence[type]) -> dict[int, Any]:
+    def pick(self, kinds: Sequence[type]) -> dict[int, FieldShaper]:
         return follow_inputs(dict.fromkeys(self.places(kinds), self), kinds)
 
-    def lengths(self, values: Any) -> Ints:
+    def lengths(self, values: Sequence | Rows) -> Ints:
         "The length of each of `values`, before any cropping; a row of lengths if `dim` is a tuple."
         lens = Rows.of(values, self.dim).lens
         return lens if isinstance(self.dim, tuple) else lens[:, 0]
 
-    def outline(self, value: Any) -> Any:
-        "What a scan keeps of one item."
+    @formerly("outline")
+    def size_of(self, value: Any) -> Size:
+        "What a scan of the dataset keeps of one item: its shape."
         return as_array(value).shape
 
-    def outline_lens(self, outlines: Sequence[Any]) -> Ints:
-        "As `lengths`, from the outlines of all items."
+    @formerly("outline_lens")
+    def lens_from_sizes(self, outlines: Sequence) -> Ints:
+        "As `lengths`, from the `size_of` every item."
         shapes = check_shapes(outlines, self.dim)
         return shapes[:, self.dim].copy()
 
-    def widths(self, lens: Any) -> Ints:
+    def widths(self, lens: ArrayLike) -> Ints:
         "The width of a batch whose longest item has each of these lengths, after cropping and rounding."
         widths = np.asarray(lens)
         if self.max_len is not None:
@@ -113,7 +116,7 @@ class Shaper(Collator):
             widths = np.maximum(widths, np.take(self.snap_to, np.searchsorted(self.snap_to, widths), mode="clip"))
         return widths if self.multiple_of == 1 else -(-widths // self.multiple_of) * self.multiple_of
 
-    def check(self, lens: Ints, describe: Any = describe_item) -> None:
+    def check(self, lens: Ints, describe: Callable[[int], str] = describe_item) -> None:
         "Raise if an item of one of these lengths cannot be shaped."
         if not self.allows_empty and not lens.all():
             row = np.argwhere(lens == 0)[0, 0]
@@ -128,20 +131,22 @@ class Shaper(Collator):
 
     def shape(
         self,
-        values: Any,  # The items of one field
+        values: Sequence | Rows,  # The items of one field
         kind: type = Tensor,  # Their type, which the batch keeps if it is a tensor's
-        places: Any = 0.5,  # Where to crop each item, in [0, 1)
+        places: Places = 0.5,  # Where to crop each item, in [0, 1)
         with_lens: bool = False,
-    ) -> Any:
+    ) -> Tensor | Padded | DictBatch:
         "One field of the batch."
         rows = Rows.of(values, self.dim)
         if self.max_len is not None:
-            rows = rows.crop(np.asarray(self.max_len), places[:, : len(rows.axes)] if np.ndim(places) else places)
+            rows = rows.crop(
+                np.asarray(self.max_len), places[:, : len(rows.axes)] if isinstance(places, np.ndarray) else places
+            )
         self.check(rows.lens)
         widths = self.widths(rows.lens.max(0))
-        batch = rows.new_batch(widths.tolist())
-        self.fill(batch, rows)
-        batch = batch if isinstance(batch, Tensor) else torch.from_numpy(batch)
+        filled = rows.new_batch(widths.tolist())
+        self.fill(filled, rows)
+        batch = filled if isinstance(filled, Tensor) else torch.from_numpy(filled)
         if kind is not Tensor and issubclass(kind, Tensor):
             batch = batch.as_subclass(kind)
             if isinstance(batch, TensorSeq) and batch.time_dim != self.dim:
@@ -167,7 +172,7 @@ class Shaper(Collator):
         return self.name
 
 # %% ../../nbs/tfms/shaper.ipynb #cc0aaa0d
-def follow_inputs(shapers: dict[int, Any], kinds: Sequence[type]) -> dict[int, Any]:
+def follow_inputs(shapers: dict[int, FieldShaper], kinds: Sequence[type]) -> dict[int, FieldShaper]:
     "`shapers`, with each per-step target that has none of its own shaped in step with the first input."
     targets = [at for at in shapers if issubclass(kinds[at], TensorSteps)]
     if not targets:
