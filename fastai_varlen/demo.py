@@ -38,6 +38,7 @@ from fastai_varlen.all import (
 )
 from .audio.files import read_header
 from .tools.plots import plot_batches
+from .tools.report import BatchReport
 
 # %% auto #0
 __all__ = ['generated_data', 'folder_data', 'Trial', 'compare', 'main']
@@ -80,7 +81,7 @@ class Trial:
     "One training run."
 
     name: str
-    report: Any  # The `BatchReport` of its training loader
+    report: BatchReport  # Of its training loader
     seconds: float
     accuracy: float
 

@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from fastai.data.core import TfmdDL
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from ..base.checks import check_count
 from ..batch.core import Padded, plain
@@ -53,7 +55,7 @@ class MaskedStats:
 
 # %% ../../nbs/loaders/normalize.ipynb #d756494f
 def training_stats(
-    dl: Any,  # The training loader
+    dl: TfmdDL | DataLoader,  # The training loader
     fields: Sequence[int] = (0,),  # Positions of the sequences in a batch
     max_items: int | None = 1024,  # Use a fixed sample of this size; `None` is all
 ) -> dict[int, MaskedStats]:
@@ -75,8 +77,8 @@ class SeqNormalize(PaddedTransform):
 
     def __init__(
         self,
-        mean: Any = None,  # One value, or one for each channel; `None` measures the training set
-        std: Any = None,  # Likewise
+        mean: ArrayLike | None = None,  # One value, or one for each channel; `None` measures the training set
+        std: ArrayLike | None = None,  # Likewise
         *,
         max_items: int | None = 1024,  # Measure a fixed sample of this size; `None` is all
     ):
@@ -92,7 +94,7 @@ class SeqNormalize(PaddedTransform):
         self.stats: dict[int, tuple[Tensor, Tensor]] = {}  # The mean and std of each input, by position
         self.copied: list[int] = []  # The inputs whose padding is made of their own steps
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         super().setup(items)
         shapers = input_shapers(items)
         self.copied = [at for at, shaper in shapers.items() if getattr(shaper, "mode", None) != "constant"]

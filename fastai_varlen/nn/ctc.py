@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..batch.core import IGNORE_INDEX, lens_to_mask, plain
 from ..batch.seqlist import SeqList
-from .losses import check_reduction
+from .losses import Scores, check_reduction
 
 # %% auto #0
 __all__ = ['CTCLoss']
@@ -55,7 +55,7 @@ class CTCLoss(nn.Module):
         side: str = "right",  # Where its padding is
         describe: Callable[[int], str] = "item {} of the batch".format,  # Names a row, for errors
     ) -> TensorFrames:
-        "`pred` with its padding made harmless. `VarLenCallback` calls this on any loss that has it."
+        "`pred` with its padding made harmless, as a `LengthAwareLoss` gives it."
         blank = F.pad(pred.new_full((pred.shape[-1] - 1,), _NEVER), (0, 1))
         frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), plain(blank))
         self._batch = plain(lens), describe
@@ -94,11 +94,11 @@ class CTCLoss(nn.Module):
         losses = F.ctc_loss(log_probs, targ.clamp(min=0), widths, n_labels * ~too_short, blank, reduction="none")
         return reduce_loss(torch.where(too_short, 0, losses / n_labels.clamp(min=1)), self.reduction)
 
-    def activation(self, x: Any) -> Any:
+    def activation(self, x: Scores) -> Scores:
         "The probabilities at each step."
         return x.softmax(-1)
 
-    def decodes(self, x: Any) -> Any:
+    def decodes(self, x: Tensor | SeqList) -> Tensor | SeqList:
         "Each item's best path: a list for a list of items, and padded with `IGNORE_INDEX` for a tensor."
         paths = [best_path(scores) for scores in x]
         return SeqList(paths) if isinstance(x, SeqList) else pad_sequence(paths, True, IGNORE_INDEX)

@@ -5,7 +5,8 @@
 # %% ../../nbs/nn/losses.ipynb #7f7a57dc
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Protocol, TypeVar, runtime_checkable
 
 import torch
 from fastai.callback.mixup import reduce_loss
@@ -15,11 +16,15 @@ from torch import Tensor, nn
 
 from ..base.checks import check_choice
 from ..batch.core import IGNORE_INDEX, plain
+from ..batch.seqlist import SeqList
 
 # %% auto #0
-__all__ = ['MaskedLoss', 'MaskedCrossEntropy', 'MaskedMSE']
+__all__ = ['MaskedLoss', 'MaskedCrossEntropy', 'MaskedMSE', 'LengthAwareLoss']
 
 # %% ../../nbs/nn/losses.ipynb #cf651165
+Scores = TypeVar("Scores", Tensor, SeqList)  # A batch of outputs, padded or not
+
+
 def is_labelled(targ: Tensor) -> Tensor:
     return ~targ.isnan() if targ.is_floating_point() else targ != IGNORE_INDEX
 
@@ -47,7 +52,7 @@ class MaskedLoss(nn.Module):
 
     def __init__(
         self,
-        loss: Any,  # Such as `FocalLossFlat()` or `nn.HuberLoss()`
+        loss: BaseLoss | nn.Module,  # Such as `FocalLossFlat()` or `nn.HuberLoss()`
         *,
         axis: int | None = None,  # The output's axis of classes or values; `None` follows `loss`, or is the last
         reduction: str = "mean",  # Over items: `"mean"`, `"sum"` or `"none"`
@@ -70,11 +75,11 @@ class MaskedLoss(nn.Module):
         totals = torch.where(real, plain(losses).view(real.shape), 0).flatten(1).sum(1)
         return reduce_loss(totals / real.flatten(1).sum(1).clamp(min=1), self.reduction)
 
-    def activation(self, x: Any) -> Any:
+    def activation(self, x: Scores) -> Scores:
         "Probabilities, or the values as they are."
         return x.softmax(self.axis) if self.one_class else x if self.thresh is None else x.sigmoid()
 
-    def decodes(self, x: Any) -> Any:
+    def decodes(self, x: Scores) -> Scores:
         "Targets, with time first."
         if self.one_class:
             return x.argmax(self.axis)
@@ -106,3 +111,17 @@ class MaskedMSE(MaskedLoss):
         reduction: str = "mean",  # Over items
     ):
         super().__init__(nn.MSELoss(), axis=axis, reduction=reduction)
+
+# %% ../../nbs/nn/losses.ipynb #19226cc8
+@runtime_checkable
+class LengthAwareLoss(Protocol):
+    "A loss that must know the real steps of the output, since its target does not mark them. `CTCLoss` is one."
+
+    def with_lens(
+        self,
+        pred: Tensor,  # The model's output
+        lens: Tensor,  # Its real steps
+        side: str,  # Where its padding is
+        describe: Callable[[int], str],  # Names a row, for errors
+    ) -> Tensor:
+        "What the loss, the metrics and `get_preds` see in place of `pred`. `VarLenCallback` calls it on each batch."

@@ -6,12 +6,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 from fastai.callback.core import Callback
-from fastai.learner import AvgMetric, Metric, mk_metric
+from fastai.learner import AvgMetric, Learner, Metric, mk_metric
 from fastai.metrics import AccumMetric, LossMetric, accuracy
 from torch import Tensor
 
@@ -20,13 +20,13 @@ from .ctc import best_path
 from .losses import in_step, is_labelled
 
 # %% auto #0
-__all__ = ['masked_accuracy', 'OnRealSteps', 'edit_distance', 'TokenErrorRate']
+__all__ = ['masked_accuracy', 'OnRealSteps', 'edit_distance', 'AdditiveMetric', 'is_additive', 'TokenErrorRate']
 
 # %% ../../nbs/nn/metrics.ipynb #a8504ac9
 class _StepsAsItems:
     "What a metric reads of a learner, with a row for each step."
 
-    def __init__(self, learn: Any, pred: Tensor, y: Tensor):
+    def __init__(self, learn: Learner, pred: Tensor, y: Tensor):
         self.learn, self.pred, self.y, self.yb = learn, pred, y, (y,)
 
     def __getattr__(self, name: str) -> Any:
@@ -36,7 +36,9 @@ class _StepsAsItems:
 class OnRealSteps(Metric):
     "A metric for items, applied to the labelled steps as if each were an item."
 
-    def __init__(self, metric: Any):  # A function of output and target, or a fastai `Metric`
+    def __init__(
+        self, metric: Metric | Callable[[Tensor, Tensor], Tensor | float]
+    ):  # A function of output and target, or a fastai `Metric`
         self.metric = mk_metric(metric)
 
     def _steps(self, pred: Tensor, targ: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -46,11 +48,11 @@ class OnRealSteps(Metric):
             real = real.flatten(2).all(2)
         return pred[real], targ[real]
 
-    def __call__(self, pred: Tensor, targ: Tensor) -> Any:
+    def __call__(self, pred: Tensor, targ: Tensor) -> Tensor | float:
         "The value for one batch."
         return (self.metric if callable(self.metric) else self.metric.func)(*self._steps(pred, targ, -1))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Metric]:
         metric = copy.copy(self.metric)
         if isinstance(metric, AccumMetric):
             metric.reset()  # it holds every step of the validation set
@@ -59,13 +61,13 @@ class OnRealSteps(Metric):
     def reset(self) -> None:
         self.metric.reset()
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         pred, targ = self._steps(learn.pred, learn.yb[0], getattr(learn.loss_func, "axis", -1))
         if len(targ):
             self.metric.accumulate(_StepsAsItems(learn, pred, targ))
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Tensor | float | None:
         return self.metric.value
 
     @property
@@ -86,7 +88,7 @@ class StepMetrics(Callback):
         ]
 
 # %% ../../nbs/nn/metrics.ipynb #65877f35
-def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
+def edit_distance(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
     "The fewest insertions, deletions and substitutions that turn `a` into `b`."
     others, places = np.array(list(b)), np.arange(len(b) + 1)
     row = places
@@ -95,16 +97,29 @@ def edit_distance(a: Sequence[Any], b: Sequence[Any]) -> int:
         row = np.minimum.accumulate(row - places) + places  # insertions
     return int(row[-1])
 
+# %% ../../nbs/nn/metrics.ipynb #35c7bf9f
+class AdditiveMetric(Protocol):
+    "A metric whose whole state is a `total` and a `count`. Several processes sum the two, and send no batch."
+
+    adds_up: bool  # Set it to True, since other metrics may have a `total` and a `count` beside further state
+    total: float | Tensor
+    count: int
+
+
+def is_additive(metric: Metric) -> TypeGuard[AdditiveMetric]:
+    "Does `metric` declare itself an `AdditiveMetric`?"
+    return bool(getattr(metric, "adds_up", False))
+
 # %% ../../nbs/nn/metrics.ipynb #b5ec120a
 class TokenErrorRate(Metric):
     "For `CTCLoss`: the edits that turn the best paths into the targets, over the number of target labels."
 
-    adds_up = True  # Several processes sum `total` and `count`, and send no scores
+    adds_up = True  # An `AdditiveMetric`
 
     def reset(self) -> None:
         self.total, self.count = 0, 0
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         for scores, targ in zip(learn.to_detach(learn.pred), learn.to_detach(learn.yb[0]).tolist()):
             labels = [label for label in targ if label != IGNORE_INDEX]
             self.total += edit_distance(best_path(scores).tolist(), labels)

@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from ..base.checks import Ints, as_lens
 
@@ -18,34 +19,33 @@ __all__ = ['plot_batches', 'plot_lengths']
 
 # %% ../../nbs/tools/plots.ipynb #f3099609
 def plot_batches(
-    lens: Any,  # The real steps of each item
-    batches: Sequence[Any],  # The indices in each batch
-    ax: Any = None,
+    lens: ArrayLike,  # The real steps of each item
+    batches: Sequence[ArrayLike],  # The indices in each batch
+    ax: Axes | None = None,
     *,
     widths: Ints | None = None,  # Each item's own padded width, if a transform rounds it up
     max_batches: int = 12,  # Draw only the first so many
     title: str | None = None,
-) -> Any:
+) -> Axes:
     "Draw each item as a bar, batch under batch, with the padding in grey."
     ax = ax or plt.subplots(figsize=(4, 3), layout="constrained")[1]
     lens, shown, top = as_lens(lens), [np.asarray(batch) for batch in batches[:max_batches]], 0.0
     gap = sum(map(len, shown)) / 100
     for batch in shown:
         edges, width = top + np.arange(len(batch) + 1), (lens if widths is None else widths)[batch].max()
-        first = {"label": "padding"} if not top else {}
-        ax.fill_betweenx(edges[[0, -1]], 0, width, color="0.8", linewidth=0, **first)
+        ax.fill_betweenx(edges[[0, -1]], 0, width, color="0.8", linewidth=0, label=None if top else "padding")
         ax.stairs(lens[batch], edges, orientation="horizontal", fill=True, color="C0", label=None if top else "data")
         top = edges[-1] + gap
     ax.set(ylim=(top, -gap), yticks=[], xlabel="steps", ylabel=f"{len(shown)} batches", title=title)
     return ax
 
 # %% ../../nbs/tools/plots.ipynb #225b1974
-def plot_lengths(lens: Any, ax: Any = None) -> Any:
+def plot_lengths(lens: ArrayLike, ax: Axes | None = None) -> Axes:
     "A histogram of lengths, on a logarithmic axis if they have a long tail."
     ax, lens = ax or plt.subplots(figsize=(4, 3), layout="constrained")[1], as_lens(lens)
     low, high = int(lens.min()), int(lens.max()) + 1
     long_tail = low > 0 and high > 10 * np.median(lens)
     edges = np.unique((np.geomspace if long_tail else np.linspace)(low, high, 31).round())
-    ax.hist(lens, bins=edges - 0.5, color="C0")
+    ax.hist(lens, bins=(edges - 0.5).tolist(), color="C0")
     ax.set(xscale="log" if long_tail else "linear", xlabel="length", ylabel="items")
     return ax

@@ -8,6 +8,7 @@ from __future__ import annotations
 import html
 import re
 import textwrap
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,7 @@ import pandas as pd
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import Categorize, RegressionSetup
 from matplotlib.ticker import PercentFormatter
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..batch.samples import fields_of
 from ..items.columns import LabelColumn
@@ -54,12 +55,12 @@ def _labels(dl: BucketDL, idxs: NDArray) -> NDArray | None:
 class BatchReport:
     "What `batch_report` returns. It displays itself, and `table`, `facts` and `advice` hold what it shows."
 
-    def __init__(self, dl: BucketDL, planner: Any, labels: Any = None):
+    def __init__(self, dl: BucketDL, planner: Callable[[int], Plan], labels: ArrayLike | None = None):
         self.dl, self.fields, self.is_bucketed = dl, FieldSteps.of(dl), planner == dl.plan
         self.stats, self.random = BatchStats.of(planner, self.fields), self.trial(mix=1)
         self.lens = np.maximum.reduce([field.lens.prod(1) for field in self.fields])
         idxs = np.random.default_rng(0).permutation(dl.n)[:_MAX_LABELS]
-        if labels is not None and (np.ndim(labels) != 1 or len(labels) != dl.n):
+        if labels is not None and np.shape(labels) != (dl.n,):
             raise ValueError(f"`labels` needs one class or number for each of the loader's {dl.n} items.")
         self.labels = _labels(dl, idxs) if labels is None else np.asarray(labels)[idxs]
         self.signal = None if self.labels is None or dl.n < 20 else length_signal(self.lens[idxs], self.labels)
@@ -126,56 +127,9 @@ class BatchReport:
             return f"length alone explains {self.signal[0]:.0%} of the target's variance"
         return f"length alone is right {self.signal[0]:.0%} of the time, the commonest class {self.signal[1]:.0%}"
 
-    def _options(self) -> list[tuple[str, BatchStats]]:
-        "Other settings, as the argument to pass and what it would give."
-        options = [(f"mix={mix}", stats) for mix, stats in self.curve.items()]
-        if self.dl.budget is None:
-            budget = int(max(self.dl.batching.size * self.dl.costs().mean(), self.dl.costs().max(), 1))
-            options.append((f"budget={budget}", self.trial(budget=budget)))
-            if self.dl.drop_last:
-                options.append(("drop_last=False", self.trial(drop_last=False)))
-        return options
-
     @cached_property
     def advice(self) -> list[str]:
-        dl, now, tips = self.dl, self.stats, []
-
-        def offer(problem: str, setting: str, stats: BatchStats) -> None:
-            tips.append(f"{problem}: `{setting}` gives {stats.waste:.1%} waste and {stats.repeat:.1%} repeat.")
-
-        if not self.is_bucketed:
-            if (ours := self.trial()).waste < now.waste - 0.02:
-                offer("Group by length", "dl_type=BucketDL", ours)
-        elif dl.shuffle:
-            options = self._options()
-            leaner = [
-                one
-                for one in options
-                if one[1].waste < now.waste - 0.03 and one[1].repeat < max(now.repeat, 0.2) + 0.03
-            ]
-            livelier = [one for one in options if one[1].repeat < 0.3 and one[1].waste < max(now.waste, 0.3) + 0.03]
-            if now.waste > 0.1 and leaner:
-                offer("For less padding", *min(leaner, key=lambda one: one[1].waste))
-            if now.repeat > 0.4 and livelier:
-                offer("The same items keep sharing a batch", *min(livelier, key=lambda one: one[1].waste))
-        if (rounding := BatchStats.of(lambda epoch: Plan.chunked(np.arange(dl.n), 1), self.fields).waste) > 0.15:
-            tips.append(f"Rounding widths up wastes {rounding:.0%} in any batches. Lower `width` or `multiple_of`.")
-        if dl.budget is not None and (over := int((dl.costs() > dl.budget).sum())):
-            tips.append(f"{over} item(s) exceed the budget and go alone. Raise it to {dl.costs().max():g}, or crop.")
-        elif dl.budget is None and now.largest > 4 * now.steps / len(now.plan):
-            ratio = now.largest * len(now.plan) / now.steps
-            tips.append(f"The largest batch is {ratio:.0f}× the mean, and sets the memory use. A `budget` levels that.")
-        if self.n_cropped > 0.25 * dl.n:
-            tips.append(f"`max_len` crops {self.n_cropped / dl.n:.0%} of the items. Check that labels survive that.")
-        if self.signal is not None and dl.shuffle and self.signal[0] - self.signal[1] > 0.2 * (1 - self.signal[1]):
-            tips.append(
-                "Length predicts the label, so each batch leans to a few labels. Avoid BatchNorm, or raise `mix`."
-            )
-        if now.shapes > 32:
-            tips.append(
-                f"Under `torch.compile` or cuDNN autotuning, `n_widths=8` spares most of the {now.shapes} shapes."
-            )
-        return tips or ["Nothing to change."]
+        return [tip for adviser in _ADVISERS for tip in adviser(self)] or ["Nothing to change."]
 
     def plot(self, figsize: tuple[float, float] = (9.6, 3)) -> None:
         "Draw the lengths, the first batches with their padding, and waste against repeat for each `mix`."
@@ -210,11 +164,72 @@ class BatchReport:
         tips = "".join(f"<li>{text(tip)}</li>" for tip in self.advice)
         return f"<div><p>{facts}</p>{self.table.to_html(border=0)}<p><b>Advice</b></p><ul>{tips}</ul></div>"
 
+# %% ../../nbs/tools/report.ipynb #8de7867c
+def _other_settings(report: BatchReport) -> list[tuple[str, BatchStats]]:
+    "The argument to pass, and what it would give."
+    dl, options = report.dl, [(f"mix={mix}", stats) for mix, stats in report.curve.items()]
+    if dl.budget is None:
+        budget = int(max(dl.batching.size * dl.costs().mean(), dl.costs().max(), 1))
+        options.append((f"budget={budget}", report.trial(budget=budget)))
+        if dl.drop_last:
+            options.append(("drop_last=False", report.trial(drop_last=False)))
+    return options
+
+
+def _on_mixing(report: BatchReport) -> Iterator[str]:
+    def offer(problem: str, options: list[tuple[str, BatchStats]]) -> str:
+        setting, stats = min(options, key=lambda one: one[1].waste)
+        return f"{problem}: `{setting}` gives {stats.waste:.1%} waste and {stats.repeat:.1%} repeat."
+
+    now = report.stats
+    if not report.is_bucketed:
+        if (ours := report.trial()).waste < now.waste - 0.02:
+            yield offer("Group by length", [("dl_type=BucketDL", ours)])
+    elif report.dl.shuffle:
+        options = _other_settings(report)
+        leaner = [
+            one for one in options if one[1].waste < now.waste - 0.03 and one[1].repeat < max(now.repeat, 0.2) + 0.03
+        ]
+        livelier = [one for one in options if one[1].repeat < 0.3 and one[1].waste < max(now.waste, 0.3) + 0.03]
+        if now.waste > 0.1 and leaner:
+            yield offer("For less padding", leaner)
+        if now.repeat > 0.4 and livelier:
+            yield offer("The same items keep sharing a batch", livelier)
+
+
+def _on_limits(report: BatchReport) -> Iterator[str]:
+    dl, now = report.dl, report.stats
+    if (rounding := BatchStats.of(lambda epoch: Plan.chunked(np.arange(dl.n), 1), report.fields).waste) > 0.15:
+        yield f"Rounding widths up wastes {rounding:.0%} in any batches. Lower `width` or `multiple_of`."
+    if dl.budget is not None and (over := int((dl.costs() > dl.budget).sum())):
+        yield f"{over} item(s) exceed the budget and go alone. Raise it to {dl.costs().max():g}, or crop."
+    elif dl.budget is None and now.largest > 4 * now.steps / len(now.plan):
+        ratio = now.largest * len(now.plan) / now.steps
+        yield f"The largest batch is {ratio:.0f}× the mean, and sets the memory use. A `budget` levels that."
+    if report.n_cropped > 0.25 * dl.n:
+        yield f"`max_len` crops {report.n_cropped / dl.n:.0%} of the items. Check that labels survive that."
+
+
+def _on_labels(report: BatchReport) -> Iterator[str]:
+    signal = report.signal
+    if signal is not None and report.dl.shuffle and signal[0] - signal[1] > 0.2 * (1 - signal[1]):
+        yield "Length predicts the label, so each batch leans to a few labels. Avoid BatchNorm, or raise `mix`."
+
+
+def _on_shapes(report: BatchReport) -> Iterator[str]:
+    if (shapes := report.stats.shapes) > 32:
+        yield f"Under `torch.compile` or cuDNN autotuning, `n_widths=8` spares most of the {shapes} shapes."
+
+
+_ADVISERS = (_on_mixing, _on_limits, _on_labels, _on_shapes)
+
 # %% ../../nbs/tools/report.ipynb #b2eb7dd8
 def batch_report(
-    dl: Any,  # A `BucketDL` or a stock fastai loader of sequences; of `DataLoaders`, the training loader
+    dl: TfmdDL
+    | DataLoaders,  # A `BucketDL` or a stock fastai loader of sequences; of `DataLoaders`, the training loader
     *,
-    labels: Any = None,  # A class or a number for each item, where the dataset cannot give them by themselves
+    labels: ArrayLike
+    | None = None,  # A class or a number for each item, where the dataset cannot give them by themselves
 ) -> BatchReport:
     "Lengths, padding, randomness and limits of `dl`, beside those of random batches, with advice."
     dl = dl.train if isinstance(dl, DataLoaders) else dl

@@ -6,22 +6,24 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from fastai.learner import Learner
-from fastai.torch_core import apply, get_random_states, set_random_states
+from fastai.torch_core import get_random_states, set_random_states
+from fastcore.foundation import L
 from torch import Tensor, nn
 
 # %% auto #0
 __all__ = ['restored']
 
-# %% ../../nbs/tools/restore.ipynb #0f9b3954
-def _tensors_in(state: Any) -> list[Tensor]:
-    found: list[Any] = []
-    apply(lambda value: found.append(value) or value, state)  # type: ignore[func-returns-value]
-    return [value for value in found if isinstance(value, Tensor)]
+# %% ../../nbs/tools/restore.ipynb #87850c73
+def _tensors_in(state: Iterable) -> Iterator[Tensor]:
+    for value in state.values() if isinstance(state, dict) else state:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, dict | list | tuple | L):
+            yield from _tensors_in(value)
 
 # %% ../../nbs/tools/restore.ipynb #4a23d7f1
 @contextmanager
@@ -29,11 +31,13 @@ def restored(learn: Learner) -> Iterator[None]:
     "On leaving, put back the weights, gradients, optimizer, callbacks and random generators of `learn`."
     modules = [one for top in (learn.model, learn.loss_func) if isinstance(top, nn.Module) for one in top.modules()]
     attributes = [(one, dict(vars(one))) for one in (learn, *learn.cbs, *modules)]
-    tables: list[Any] = [(table, dict(table)) for one in modules for table in (one._buffers, one._forward_pre_hooks)]
+    tables: list[tuple[dict, dict]] = [
+        (table, dict(table)) for one in modules for table in (one._buffers, one._forward_pre_hooks)
+    ]
     grads = [(weights, weights.grad) for one in modules for weights in one.parameters(recurse=False)]
     buffers = [buffer for one in modules for buffer in one.buffers(recurse=False)]
     opt_state = learn.opt.state_dict() if learn.opt is not None else None
-    tensors = _tensors_in([grads, buffers, opt_state])
+    tensors = list(_tensors_in([grads, buffers, opt_state]))
     opt_state = copy.deepcopy(opt_state, {id(tensor): tensor for tensor in tensors})  # all but the tensors
     values, randoms = [tensor.detach().to("cpu", copy=True) for tensor in tensors], get_random_states()
     learn.cbs = learn.cbs.copy()

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -84,7 +83,7 @@ def length_signal(
     edges = np.unique(np.quantile(lens, np.linspace(0, 1, int(np.clip(len(lens) // 40, 2, 32)) + 1)[1:-1]))
     bins, is_class = np.searchsorted(edges, lens), labels.dtype.kind != "f"
     values = pd.Series(pd.factorize(labels)[0] if is_class else labels)
-    typical: Any = (lambda part: part.mode().iloc[0]) if is_class else pd.Series.mean
+    typical: Callable[[pd.Series], float] = (lambda part: part.mode().iloc[0]) if is_class else pd.Series.mean
     guesses = np.empty(len(lens))
     for fit, held in (halves, halves[::-1]):
         guesses[held] = values[fit].groupby(bins[fit]).agg(typical).reindex(bins[held]).fillna(typical(values[fit]))

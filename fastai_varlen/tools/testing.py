@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import random
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy, deepcopy
 from itertools import islice
@@ -49,12 +49,12 @@ def _equal(these: list[NDArray], those: list[NDArray]) -> bool:
     )
 
 
-def _is_row(batch: list[Any], row: int, alone: list[NDArray]) -> bool:
+def _is_row(batch: list[NDArray], row: int, alone: list[NDArray]) -> bool:
     "Is that row of `batch` the item that is `alone` in its batch, but for padding on the right?"
-    return _equal([a[row, *map(slice, b.shape[1:])] for a, b in zip(batch, alone)], [b[0] for b in alone])
+    return _equal([a[row][tuple(map(slice, b.shape[1:]))] for a, b in zip(batch, alone)], [b[0] for b in alone])
 
 
-def _require(holds: Any, fault: str) -> None:
+def _require(holds: bool | int | np.bool_, fault: str) -> None:
     if not holds:
         raise _Fault(fault)
 
@@ -70,17 +70,17 @@ def _leaving_no_trace() -> Iterator[None]:
         warnings.simplefilter("ignore")
         yield
 
-# %% ../../nbs/tools/testing.ipynb #ffebd5c9
+# %% ../../nbs/tools/testing.ipynb #36aed7bb
 _RANDOMNESS = "Draw from `self.random(epoch, ...)` or `item_uniforms`, and keep no state between calls."
 
 
-class _Rules:
-    "Each rule is a method that works on its own copies of the loader."
+class _Subject:
+    "The loader under test. Each rule works on its own copies of it."
 
     def __init__(self, dl: PlannedDL, max_batches: int | None, num_workers: int):
         self.dl, self.max_batches, self.num_workers = dl, max_batches, num_workers
 
-    def fresh(self, num_workers: int = 0) -> Any:
+    def fresh(self, num_workers: int = 0) -> PlannedDL:
         "A copy at the start of the epoch that needs no constructor, and shares nothing that a hook might change."
         dl = self.dl.twin()
         for name, value in vars(self.dl).items():
@@ -92,13 +92,20 @@ class _Rules:
         dl.fake_l.num_workers = num_workers
         return dl
 
-    def batches(self, dl: Any) -> list[NDArray]:
+    def batches(self, dl: Iterable) -> list[NDArray]:
         return _arrays(list(islice(dl, self.max_batches)))
 
-    def order(self, dl: Any, epoch: int) -> list[NDArray]:
+    def order(self, dl: PlannedDL, epoch: int) -> list[NDArray]:
         dl.set_epoch(epoch)
         plan = dl.epoch_plan()
         return [plan.flat(), plan.sizes]
+
+# %% ../../nbs/tools/testing.ipynb #ffebd5c9
+class _PlanRules(_Subject):
+    "Which items an epoch holds, and in what order."
+
+    def rules(self) -> list[Callable[[], None]]:
+        return [self.planning, self.shuffling, self.cloning, self.length, self.coverage, self.imposed_order]
 
     def planning(self) -> None:
         dl, epoch = self.fresh(), self.dl.epoch
@@ -136,7 +143,7 @@ class _Rules:
 
     def coverage(self) -> None:
         dl = self.fresh()
-        vars(dl).pop("get_idxs", None)
+        dl.__dict__.pop("get_idxs", None)
         idxs = dl.new(shuffle=False, drop_last=False).get_idxs()
         _require(
             np.array_equal(np.sort(idxs), np.arange(dl.n)),
@@ -150,6 +157,14 @@ class _Rules:
             self.fresh().new(get_idxs=order.copy).epoch_plan().flat().tolist() == order,
             "An imposed order was changed. `cut` must keep every index that it is given, in that order.",
         )
+
+# %% ../../nbs/tools/testing.ipynb #ca02e405
+class _BatchRules(_Subject):
+    "What the batches hold, wherever and whenever they are fetched."
+
+    def rules(self) -> list[Callable[[], None]]:
+        fetching = [self.rows, self.row_order, self.repeating, self.workers, self.resuming]
+        return [*fetching, self.costs, self.decoding, self.pickling, self.exporting]
 
     def rows(self) -> None:
         dl = self.fresh()
@@ -227,19 +242,16 @@ class _Rules:
                 f"`{name}` has an entry for each item, and would reach test sets and exports. Add it to `per_dataset`.",
             )
 
-    def faults(self) -> Iterator[tuple[str, Exception]]:
-        rules = (
-            *(self.planning, self.shuffling, self.cloning, self.length, self.coverage, self.imposed_order, self.rows),
-            *(self.row_order, self.repeating, self.workers, self.resuming, self.costs, self.decoding, self.pickling),
-            self.exporting,
-        )
-        for rule in rules:
-            try:
-                rule()
-            except Exception as error:
-                yield rule.__name__.replace("_", " "), error
-                if rule == self.planning:  # every other rule builds on the plan
-                    return
+# %% ../../nbs/tools/testing.ipynb #4aeef82e
+def _faults(dl: PlannedDL, max_batches: int | None, num_workers: int) -> Iterator[tuple[str, Exception]]:
+    plans, batches = _PlanRules(dl, max_batches, num_workers), _BatchRules(dl, max_batches, num_workers)
+    for rule in plans.rules() + batches.rules():
+        try:
+            rule()
+        except Exception as error:
+            yield rule.__name__.replace("_", " "), error
+            if rule == plans.planning:  # every other rule builds on the plan
+                return
 
 # %% ../../nbs/tools/testing.ipynb #e0c6083c
 def check_loader(
@@ -257,7 +269,7 @@ def check_loader(
         check_count("max_batches", max_batches)
     check_count("num_workers", num_workers, least=0)
     with _leaving_no_trace():
-        faults = dict(_Rules(dl, max_batches, num_workers).faults())
+        faults = dict(_faults(dl, max_batches, num_workers))
     if faults:
         crashes = [error for error in faults.values() if not isinstance(error, _Fault)]
         lines = [
