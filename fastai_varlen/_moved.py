@@ -27,7 +27,7 @@ MOVED = {
     "blocks": "datablock.blocks",
     "callback": "training.callback",
     "callers": "loaders.lineage",
-    "columns": "items.columns base.scope",
+    "columns": "items.columns items.caching base.scope",
     "core": "batch.core",
     "ctc": "nn.ctc",
     "data": "datablock.factories",

@@ -5,10 +5,10 @@
 # %% ../../nbs/items/datasets.ipynb #8a6f0f12
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from os import PathLike
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 from fastai.data.core import Datasets, TfmdLists
@@ -19,7 +19,14 @@ from ..base.checks import Ints
 from ..batch.samples import has_fields
 
 # %% auto #0
-__all__ = ['PlainDataset']
+__all__ = ['Indexable', 'PlainDataset']
+
+# %% ../../nbs/items/datasets.ipynb #6730146e
+class Indexable(Protocol):
+    "Any dataset that can be planned."
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, idx: int, /) -> Any: ...
 
 # %% ../../nbs/items/datasets.ipynb #922a29b8
 class PlainDataset:
@@ -27,7 +34,7 @@ class PlainDataset:
 
     def __init__(
         self,
-        source: Any,  # Anything with a length and integer indexing
+        source: Indexable,
         split_idx: int,  # 0 turns on the transforms for training
         as_tuples: bool = False,  # Wrap a bare input in a tuple, as `predict` needs?
     ):
@@ -36,13 +43,13 @@ class PlainDataset:
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, idx: Any) -> Any:
+    def __getitem__(self, idx: int | Ints) -> Any:
         if not isinstance(idx, int) and np.ndim(idx):
-            return [self[int(one)] for one in idx]
-        sample = self.source[idx]
+            return [self[int(one)] for one in np.asarray(idx)]
+        sample = self.source[cast(int, idx)]
         return (sample,) if self.as_tuples and not has_fields(sample) else sample
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator:
         return (self[idx] for idx in range(len(self)))
 
     def __getattr__(self, name: str) -> Any:
@@ -71,7 +78,7 @@ class PlainDataset:
             self.split_idx = before
 
 # %% ../../nbs/items/datasets.ipynb #24be17a3
-def with_fastai_methods(dataset: Any, split_idx: int, as_tuples: bool = False) -> Any:
+def with_fastai_methods(dataset: Indexable, split_idx: int, as_tuples: bool = False) -> Datasets | PlainDataset:
     kind = type(dataset)
     if isinstance(dataset, IterableDataset) or not (hasattr(kind, "__len__") and hasattr(kind, "__getitem__")):
         raise TypeError(f"Planning needs a dataset with a length and indexing, not a {kind.__name__}. Make it a list.")
@@ -80,18 +87,18 @@ def with_fastai_methods(dataset: Any, split_idx: int, as_tuples: bool = False) -
     return PlainDataset(dataset, getattr(dataset, "split_idx", split_idx), as_tuples)
 
 
-def field_lists(dataset: Any) -> list[TfmdLists]:
+def field_lists(dataset: Indexable | None) -> list[TfmdLists]:
     "The list behind each field of a fastai dataset, and none for other datasets."
     return list(dataset.tls) if isinstance(dataset, Datasets) else [dataset] if isinstance(dataset, TfmdLists) else []
 
 
-def raw_items(dataset: Any) -> Any:
+def raw_items(dataset: Datasets) -> Indexable:
     "The items before any transform, indexed by position."
     items = dataset.items if field_lists(dataset) else dataset
     return getattr(items, "iloc", items)
 
 
-def source_places(dataset: Any) -> Any:
+def source_places(dataset: Indexable) -> Ints | Sequence[int] | None:
     "Where each item of a training or validation set stands in the whole source, if that is known."
     if not (lists := field_lists(dataset)):
         return None
@@ -103,7 +110,7 @@ def source_places(dataset: Any) -> Any:
     return splits[split_idx] if len(splits[split_idx]) == len(dataset) else None
 
 
-def describe_source(dataset: Any, idx: int) -> str:
+def describe_source(dataset: Indexable, idx: int) -> str:
     "Name an item by its place in the source, and by itself if it is a path or a short text."
     places = source_places(dataset)
     name = f"item {idx if places is None else places[idx]}"
@@ -111,14 +118,14 @@ def describe_source(dataset: Any, idx: int) -> str:
     return f"{name} ({item})" if isinstance(item, str | PathLike) and len(str(item)) < 300 else name
 
 
-def _shallow_copy(dataset: Any) -> Any:
+def _shallow_copy(dataset: Datasets | TfmdLists) -> Datasets | TfmdLists:
     "`copy.copy` would copy the items of a list, and keep `dataloaders`, which fastai stores bound to the original."
     twin = object.__new__(type(dataset))
     vars(twin).update({name: value for name, value in vars(dataset).items() if name != "dataloaders"})
     return twin
 
 
-def drop_splits(dataset: Any) -> Any:
+def drop_splits(dataset: Indexable) -> Indexable:
     "A test set or an empty one without the splits of its parent, which misname its items and swell an export."
     lists = [_shallow_copy(one) for one in field_lists(dataset)]
     for one in lists:
@@ -126,7 +133,7 @@ def drop_splits(dataset: Any) -> Any:
     return _with_lists(dataset, lists) if lists else dataset
 
 
-def keep_items(dataset: Any, keep: Ints) -> Any:
+def keep_items(dataset: Datasets, keep: Ints) -> Datasets:
     "A fastai dataset with only the items at `keep`."
     places, lists = source_places(dataset), []
     for one in field_lists(dataset):
@@ -136,7 +143,7 @@ def keep_items(dataset: Any, keep: Ints) -> Any:
     return _with_lists(dataset, lists)
 
 
-def _with_lists(dataset: Any, lists: list[TfmdLists]) -> Any:
+def _with_lists(dataset: Datasets, lists: list[TfmdLists]) -> Datasets:
     if isinstance(dataset, TfmdLists):
         return lists[0]
     subset = _shallow_copy(dataset)

@@ -6,19 +6,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ..base.checks import Ints
 from ..base.scope import DrawScope, numbered
+from ..batch.core import Dim
 from ..batch.rows import Rows, as_array, check_shapes
+from .sequences import Sequences
 from .store import read_store, write_store
 
 # %% auto #0
@@ -34,7 +35,7 @@ class _Buffer:
         self.file = values if isinstance(values, Path) else None
         self.values = np.asarray(np.load(values, mmap_mode="r")) if isinstance(values, Path) else values
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[NDArray | Path]]:
         return _Buffer, (self.file or self.values,)
 
 
@@ -42,7 +43,7 @@ def _over_shared(shared: torch.Tensor, dtype: np.dtype) -> _Buffer:
     return _Buffer(shared.numpy().view(dtype))
 
 
-def _reduce_for_worker(buffer: _Buffer) -> Any:
+def _reduce_for_worker(buffer: _Buffer) -> tuple[Callable[..., _Buffer], tuple]:
     if buffer.file or not buffer.values.size:
         return buffer.__reduce__()
     if buffer.shared is None:
@@ -54,7 +55,7 @@ def _reduce_for_worker(buffer: _Buffer) -> Any:
 ForkingPickler.register(_Buffer, _reduce_for_worker)
 
 
-def _as_numpy(seq: Any) -> Any:
+def _as_numpy(seq: ArrayLike) -> ArrayLike:
     if not isinstance(seq, torch.Tensor):
         return seq
     if seq.dtype == torch.bfloat16:
@@ -62,7 +63,7 @@ def _as_numpy(seq: Any) -> Any:
     return seq.detach().cpu() if seq.requires_grad or not seq.is_cpu else seq
 
 
-def _alike(seqs: Iterable[Any], dim: int, dtype: Any) -> Iterator[NDArray]:
+def _alike(seqs: Iterable[ArrayLike], dim: int, dtype: DTypeLike | None) -> Iterator[NDArray]:
     "`seqs` as arrays, each checked against the first as it passes."
     exact, shape = dtype is None, None
     for idx, seq in enumerate(seqs):
@@ -73,16 +74,16 @@ def _alike(seqs: Iterable[Any], dim: int, dtype: Any) -> Iterator[NDArray]:
                 shape, dtype = list(item.shape), np.dtype(item.dtype if exact else dtype).newbyteorder("=")
             if item.ndim != len(shape) or any(a != b for a, b in zip(_others(item.shape, dim), _others(shape, dim))):
                 check_shapes([tuple(shape), item.shape], dim)
-        if exact and item.size and not np.can_cast(item.dtype, dtype):
+        if exact and item.size and not np.can_cast(item.dtype, np.dtype(dtype)):
             raise ValueError(f"Item {idx} is {item.dtype}, which item 0's {dtype} cannot hold. Pass `dtype=`.")
         yield item.astype(dtype, copy=False)
 
 
-def _others(shape: Any, dim: int) -> list[int]:
+def _others(shape: Sequence[int], dim: int) -> list[int]:
     return [size for axis, size in enumerate(shape) if axis != dim % len(shape)]
 
 # %% ../../nbs/items/ragged.ipynb #a8085ae5
-class Ragged:
+class Ragged(Sequences):
     "Sequences that differ in length, in one flat buffer. Make one with `from_list`, `write` or `load`."
 
     def __init__(self, buffer: _Buffer, starts: Ints, lens: Ints, shape: tuple[int, ...], dim: int, finite: bool):
@@ -92,10 +93,10 @@ class Ragged:
     @classmethod
     def from_list(
         cls,
-        seqs: Iterable[Any],  # Arrays, tensors or lists, which are copied
-        dim: int = -1,  # Their time axis
+        seqs: Iterable[ArrayLike],  # Arrays, tensors or lists, which are copied
+        dim: Dim = -1,  # Their time axis
         *,
-        dtype: Any = None,  # A NumPy dtype; `None` is one that holds every item
+        dtype: DTypeLike | None = None,  # A NumPy dtype; `None` is one that holds every item
     ) -> Ragged:
         "A `Ragged` in memory."
         seqs = [_as_numpy(seq) for seq in seqs]
@@ -113,11 +114,11 @@ class Ragged:
     @classmethod
     def write(
         cls,
-        seqs: Iterable[Any],  # Any iterator; one item is in memory at a time
+        seqs: Iterable[ArrayLike],  # Any iterator; one item is in memory at a time
         path: str | PathLike,  # The folder to make
         dim: int = -1,  # The items' time axis
         *,
-        dtype: Any = None,  # A NumPy dtype; `None` is the first item's
+        dtype: DTypeLike | None = None,  # A NumPy dtype; `None` is the first item's
         overwrite: bool = False,  # Replace a store that is there?
     ) -> Ragged:
         "Stream `seqs` into a store on disk, and return it memory-mapped."
@@ -139,11 +140,11 @@ class Ragged:
     def dtype(self) -> np.dtype:
         return self._buffer.values.dtype
 
-    def astype(self, dtype: Any) -> Ragged:
+    def astype(self, dtype: DTypeLike) -> Ragged:
         "A copy in memory, of another NumPy dtype."
         return Ragged.from_list(self.views(), self.dim, dtype=dtype)
 
-    def rows(self, idxs: Any, dtype: Any = None) -> Rows:
+    def rows(self, idxs: slice | NDArray, dtype: DTypeLike | None = None) -> Rows:
         "Views of those items for a batch transform, which only reads them."
         lens, values, shape = self.lens[idxs], self._buffer.values, self.item_shape
         step = -math.prod(shape)
@@ -153,32 +154,8 @@ class Ragged:
             views = [view.reshape(shape) for view in views]
         return Rows(views, lens[:, None], (self.dim % len(shape),), self.dtype if dtype is None else dtype)
 
-    def views(self) -> Iterator[NDArray]:
-        for start in range(0, len(self), 1024):
-            yield from self.rows(slice(start, start + 1024)).arrays
+    def subset(self, idxs: slice | NDArray) -> Ragged:
+        return Ragged(self._buffer, self._starts[idxs], self.lens[idxs], self.item_shape, self.dim, self.finite)
 
-    def __len__(self) -> int:
-        return len(self.lens)
-
-    def __getitem__(self, which: Any) -> Any:
-        "For an index, a tensor that is a copy. For a slice, indices or a mask, a `Ragged` on the same buffer."
-        if not isinstance(which, slice):
-            which = np.asarray(which if isinstance(which, int) or np.size(which) else np.arange(0))
-            if not which.ndim:
-                return torch.from_numpy(self.rows(which[None]).arrays[0].copy())
-        return Ragged(self._buffer, self._starts[which], self.lens[which], self.item_shape, self.dim, self.finite)
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return (torch.from_numpy(view.copy()) for view in self.views())
-
-    itertuples = __iter__
-
-    @property
-    def iloc(self) -> Ragged:
-        "With `iloc` and `itertuples`, fastai indexes this as it does a DataFrame, and makes no list of it."
-        return self
-
-    def __repr__(self) -> str:
-        span = f"{self.lens.min()}..{self.lens.max()}" if len(self) else "0"
-        shape = ", ".join(span if size < 0 else str(size) for size in self.item_shape)
-        return f"Ragged({len(self)} items of shape ({shape}), {self.dtype}{', mapped' if self._buffer.file else ''})"
+    def _summary(self) -> str:
+        return super()._summary() + (", mapped" if self._buffer.file else "")

@@ -11,38 +11,45 @@ from typing import Any
 import numpy as np
 from fastai.data.core import TfmdLists
 from fasttransform import Transform, compose_tfms
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from ..base.checks import Ints, as_lens
-from .datasets import field_lists, raw_items, source_places
+from ..batch.core import Dim
+from .datasets import Indexable, field_lists, raw_items, source_places
+from .sequences import Sequences
 
 # %% auto #0
 __all__ = ['SeqSource', 'lens_after']
+
+# %% ../../nbs/items/sources.ipynb #df3aceef
+LengthFunc = Callable[[Any], int]  # The length, from the raw item
 
 # %% ../../nbs/items/sources.ipynb #c19905d5
 class SeqSource(Transform):
     "The base of type transforms that give a sequence."
 
     pad: Any = None  # The transform that shapes this field
-    dim: Any = -1  # Its time axis
-    length_func: Callable[[Any], int] | None = None  # The length, from the raw item
+    dim: Dim = -1  # Its time axis
+    length_func: LengthFunc | None = None  # The length, from the raw item
     cache = False  # Keep the results in one `Ragged`?
     skips_empty = False  # Leave items of length 0 out of training and validation, with a warning?
 
-    def known_lens(self, inputs: Iterator[Any]) -> Any:
+    def known_lens(self, inputs: Iterator) -> ArrayLike | None:
         "The length that each of `inputs` will have, if that is cheaper than loading it. Otherwise `None`."
         return None
 
-    def with_axes(self, item: Any) -> Any:
+    def with_axes(self, item: Tensor) -> Tensor:
         "Set on a decoded item what a batch does not keep and a plot needs, such as a sample rate."
         return item
 
-    def stored_dtype(self, ragged: Any) -> Any:
+    def stored_dtype(self, ragged: Sequences) -> np.dtype | None:
         "If this transform does nothing to the items of `ragged` but convert them, the dtype. Otherwise `None`."
         return None
 
 # %% ../../nbs/items/sources.ipynb #00765b6d
 def lens_after(
-    tfms: Iterable[Any],
+    tfms: Iterable[Transform],
     lens: Ints,
     split_idx: int,  # 0 counts the transforms for training
 ) -> Ints:
@@ -57,12 +64,12 @@ def source_of(field: TfmdLists) -> SeqSource | None:
     return next((tfm for tfm in field.tfms.fs if isinstance(tfm, SeqSource)), None)
 
 
-def holds_raw_items(dataset: Any) -> bool:
+def holds_raw_items(dataset: Indexable) -> bool:
     "`test_dl` leaves out the first transforms for items that are already loaded; a `length_func` is not for those."
     return all(len(one.tfms.fs) >= len(one.types or ()) - 1 for one in field_lists(dataset))
 
 
-def lens_by_function(func: Callable[[Any], int], dataset: Any, describe: Callable[[int], str]) -> Any:
+def lens_by_function(func: LengthFunc, dataset: Indexable, describe: Callable[[int], str]) -> Ints:
     items, lens = raw_items(dataset), []
     for idx in range(len(dataset)):
         try:
@@ -81,7 +88,7 @@ def checked_lens(lens: Any, name: str) -> Ints:
     return as_lens(lens, name)
 
 
-def lens_of_split(lens: Any, dataset: Any, may_be_whole: bool) -> Ints:
+def lens_of_split(lens: ArrayLike, dataset: Indexable, may_be_whole: bool) -> Ints:
     "The part of a user's `lens` that is for `dataset`."
     lens, places = checked_lens(lens, "lens"), source_places(dataset) if may_be_whole else None
     expected = f"{len(dataset)} items"
@@ -102,12 +109,12 @@ def _source_size(field: TfmdLists) -> tuple[int, bool]:
     "The fewest items that the source can have, and whether the splits use all of those."
     if hasattr(field.items, "source_size"):
         return field.items.source_size, True
-    splits: Sequence[Any] = [split for split in field.splits if not isinstance(split, slice) and len(split)]
+    splits: Sequence[Sequence[int]] = [split for split in field.splits if not isinstance(split, slice) and len(split)]
     size = max((max(split) + 1 for split in splits), default=0)
     return size, sum(map(len, splits)) >= size
 
 
-def lens_from_block(field: TfmdLists, dataset: Any, describe: Callable[[int], str]) -> Ints | None:
+def lens_from_block(field: TfmdLists, dataset: Indexable, describe: Callable[[int], str]) -> Ints | None:
     "The lengths of one field, if its block or fastai's tokenizer knows them without loading the items."
     tfms, source = list(field.tfms.fs), source_of(field)
     if source is None:

@@ -14,7 +14,7 @@ from array import array
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,16 @@ __all__ = ['write_store', 'read_store']
 # %% ../../nbs/items/store.ipynb #07d95df1
 STORE_FORMAT = 1
 _META = "ragged.json"
+
+
+class StoreMeta(TypedDict):
+    "The contents of `ragged.json`."
+
+    format: int
+    generation: int
+    shape: list[int]
+    dim: int
+    finite: bool
 
 
 @contextmanager
@@ -64,7 +74,7 @@ def _write_files(folder: Path, items: Iterable[NDArray], dim: int, generation: i
         file.write(json.dumps(meta).encode())
 
 
-def _read_meta(path: Path) -> dict[str, Any]:
+def _read_meta(path: Path) -> StoreMeta:
     if not (path / _META).is_file():
         raise FileNotFoundError(f"{path} is no Ragged store: it has no {_META}. Pass the folder that `save` wrote.")
     try:
@@ -106,7 +116,7 @@ def write_store(
         shutil.rmtree(draft, ignore_errors=True)
 
 # %% ../../nbs/items/store.ipynb #5427cf63
-def read_store(path: Path) -> tuple[Path, Ints, dict[str, Any]]:
+def read_store(path: Path) -> tuple[Path, Ints, StoreMeta]:
     "The file of values, the offsets and the contents of `ragged.json`, checked against each other."
     meta = _read_meta(path)
     try:

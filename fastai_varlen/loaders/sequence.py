@@ -23,7 +23,8 @@ from ..batch.dicts import DictBatch, DictItem, DictList, split_batch
 from ..batch.keys import is_dict
 from ..batch.samples import columns_of, fields_of, has_fields, like_sample
 from ..batch.show import as_drawable
-from ..items.columns import LiveColumn, dataset_columns
+from ..items.caching import dataset_columns
+from ..items.columns import LiveColumn
 from ..items.datasets import field_lists
 from ..items.sources import source_of
 from .planned import PlannedDL
