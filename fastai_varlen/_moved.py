@@ -85,7 +85,7 @@ MOVED = {
     "tune": "tools.tune",
     "widths": "planning.widths",
 }
-RENAMED: dict[str, str] = {}
+RENAMED = {"survey": "peek_batches"}
 
 # %% ../nbs/moved.ipynb #e8ebd324
 class OldPaths(MetaPathFinder, Loader):

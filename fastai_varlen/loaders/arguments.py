@@ -40,7 +40,7 @@ def _own_names(cls: type) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for name in named if name not in _FASTAI))
 
 # %% ../../nbs/loaders/arguments.ipynb #71bb5ec4
-def own_settings(dl: Any) -> dict[str, Any]:
+def own_settings(dl: object) -> dict[str, Any]:
     "The current value of each argument that the class of `dl` adds to fastai's."
     cls: type = type(dl)
     names = _own_names(cls)
@@ -51,17 +51,17 @@ def own_settings(dl: Any) -> dict[str, Any]:
         )
     return {name: getattr(dl, name) for name in names}
 
-# %% ../../nbs/loaders/arguments.ipynb #ad33facd
-def loader_copy(dl: Any, **changes: Any) -> Any:
+# %% ../../nbs/loaders/arguments.ipynb #508f2672
+def loader_copy(dl: TfmdDL, **changes: object) -> Any:
     "A shallow copy of `dl` whose workers fetch from the copy."
-    twin = copy.copy(dl)
-    vars(twin).update(changes, fake_l=copy.copy(dl.fake_l))
-    twin.fake_l.d = twin.fake_l.default = twin
-    twin.fake_l.dataset = twin.fake_l
-    return twin
+    other = copy.copy(dl)
+    vars(other).update(changes, fake_l=copy.copy(dl.fake_l))
+    other.fake_l.d = other.fake_l.default = other
+    other.fake_l.dataset = other.fake_l
+    return other
 
 # %% ../../nbs/loaders/arguments.ipynb #a315c0ad
-def check_loader_arguments(cls: type, kwargs: Mapping[str, Any]) -> None:
+def check_loader_arguments(cls: type, kwargs: Mapping[str, object]) -> None:
     "Refuse arguments that a planned loader cannot honour, and warn of unknown ones."
     known = {*_FASTAI, *_PASSED_BY_FASTAI, *_own_names(cls)}
     for given, value in kwargs.items():

@@ -66,7 +66,7 @@ class BucketDL(SequenceDL):
         if n_widths is not None:
             check_count("n_widths", n_widths)
         Batching(bs, budget, max_bs, mix=mix)  # checks the settings before any scan
-        if "_origin" not in kwargs:
+        if "_lineage" not in kwargs:
             warn_unused_bs(kwargs.get("batch_size") or bs, budget)
         super().__init__(dataset, bs, seed=seed, **kwargs)
         if self.n:
@@ -74,7 +74,7 @@ class BucketDL(SequenceDL):
 
     def prepare_dataset(self) -> None:
         if self._lens_given:
-            self.lens = lens_of_split(self.lens, self.dataset, may_be_whole=self.origin in ("direct", "split"))
+            self.lens = lens_of_split(self.lens, self.dataset, may_be_whole=self.lineage.from_source)
         self._skip_empty_items()
         super().prepare_dataset()
         self._costs: dict[Any, NDArray] = {}

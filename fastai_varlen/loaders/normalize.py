@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from ..base.checks import check_count
 from ..batch.core import Padded, plain
 from ..items.missing import check_finite, keeps_nan
-from .peek import first_batch, input_shapers, survey
+from .peek import first_batch, input_shapers, peek_batches
 from ..tfms.batchwise import PaddedTransform, as_padded
 
 # %% auto #0
@@ -61,7 +61,7 @@ def training_stats(
 ) -> dict[int, MaskedStats]:
     "The statistics of each of `fields`, before any augmentation."
     found = {at: MaskedStats() for at in fields}
-    for batch, describe in survey(dl, max_items):
+    for batch, describe in peek_batches(dl, max_items):
         for at, stats in found.items():
             padded = as_padded(batch[at])
             if not keeps_nan(dl, at):

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import numpy as np
 from fastai.data.core import TfmdDL
 from fastai.torch_core import find_bs, to_device
-from fasttransform import Pipeline
+from fasttransform import Pipeline, Transform
 
+from ..base.checks import Ints
 from ..batch.samples import fields_of
 from .planned import PlannedDL
 from .sequence import SequenceDL
@@ -24,26 +25,26 @@ from ..tfms.router import ShapeFields
 from ..tfms.shaper import Shaper
 
 # %% auto #0
-__all__ = ['with_lengths', 'input_shapers', 'survey', 'first_batch']
+__all__ = ['with_lengths', 'input_shapers', 'peek_batches', 'first_batch']
 
 # %% ../../nbs/loaders/peek.ipynb #f27b5555
-def _shapers(tfm: Any) -> list[Any]:
+def _shapers(tfm: Transform) -> list[Shaper]:
     if isinstance(tfm, ShapeFields):
         return [*tfm.blocks.values(), *tfm.overrides, tfm.default]
     return [tfm] if isinstance(tfm, Shaper) else []
 
 
-def _giving_lens(tfm: Any) -> Any:
+def _giving_lens(tfm: Transform) -> Transform:
     tfm = copy.deepcopy(tfm) if _shapers(tfm) else tfm
     for shaper in _shapers(tfm):
         shaper.with_lens = True
     return tfm
 
 # %% ../../nbs/loaders/peek.ipynb #75144fb9
-def with_lengths(dl: Any) -> Any:
+def with_lengths(dl: TfmdDL) -> TfmdDL:
     "A loader like `dl` whose batches carry their lengths, if one of our transforms pads them."
     if isinstance(dl, SequenceDL):
-        return dl.lending_lens()
+        return dl.view_with_lens()
     tfms = list(dl.before_batch.fs) if isinstance(dl, TfmdDL) else []
     if all(shaper.with_lens for tfm in tfms for shaper in _shapers(tfm)):
         return dl
@@ -53,7 +54,7 @@ def with_lengths(dl: Any) -> Any:
     return clone
 
 # %% ../../nbs/loaders/peek.ipynb #653043ef
-def input_shapers(dl: Any) -> dict[int, Any]:
+def input_shapers(dl: TfmdDL) -> dict[int, Any]:
     "The transform that shapes each sequence of `dl`, by position. Empty if none of ours does."
     collators = [tfm for tfm in getattr(getattr(dl, "before_batch", None), "fs", ()) if isinstance(tfm, Collator)]
     if not collators or not dl.n:
@@ -69,7 +70,7 @@ def input_shapers(dl: Any) -> dict[int, Any]:
 Look = tuple[Sequence[Any], Callable[[int], str]]
 
 
-def _without_augmentation(dl: Any) -> Any:
+def _without_augmentation(dl: TfmdDL) -> AbstractContextManager:
     return dl.dataset.set_split_idx(1) if hasattr(type(dl.dataset), "set_split_idx") else nullcontext()
 
 
@@ -79,13 +80,12 @@ def _some(n: int, max_items: int | None) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(n, max_items, replace=False))
 
 
-def _name(describe: Callable[[int], str], idxs: Any, row: int) -> str:
+def _name(describe: Callable[[int], str], idxs: Ints | list[int], row: int) -> str:
     return describe(idxs[row])
 
 
-def _planned_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
-    dl, idxs = dl.twin(), _some(dl.n, max_items)
-    dl.surveying = True
+def _planned_batches(dl: PlannedDL, max_items: int | None) -> Iterator[Look]:
+    dl, idxs = dl.view(peeking=True, shard=None), _some(dl.n, max_items)
     with _without_augmentation(dl):
         if hasattr(type(dl), "costs"):
             idxs = idxs[np.argsort(dl.costs()[idxs], kind="stable")]
@@ -101,7 +101,7 @@ def _planned_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
         yield fields_of(batch), partial(_name, dl.describe, kept)
 
 
-def _indexed_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
+def _indexed_batches(dl: TfmdDL, max_items: int | None) -> Iterator[Look]:
     idxs = _some(dl.n, max_items).tolist()
     for start in range(0, len(idxs), dl.bs):
         with _without_augmentation(dl):
@@ -113,7 +113,7 @@ def _indexed_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
         yield fields_of(batch), partial(_name, "item {}".format, list(items))
 
 
-def _first_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
+def _first_batches(dl: TfmdDL, max_items: int | None) -> Iterator[Look]:
     seen = 0
     for batch in dl:
         yield fields_of(batch), "item {} of a batch".format
@@ -122,8 +122,8 @@ def _first_batches(dl: Any, max_items: int | None) -> Iterator[Look]:
             return
 
 # %% ../../nbs/loaders/peek.ipynb #f749b9ec
-def survey(
-    dl: Any,  # A fastai or PyTorch loader
+def peek_batches(
+    dl: TfmdDL,  # A fastai or PyTorch loader
     max_items: int | None = None,  # Look at a fixed sample of this size; `None` is all
 ) -> Iterator[Look]:
     "The fields of each batch, and a function that names the item in a row."
@@ -135,9 +135,9 @@ def survey(
     return (_planned_batches if isinstance(dl, PlannedDL) else _indexed_batches)(dl, max_items)
 
 # %% ../../nbs/loaders/peek.ipynb #0bc1267c
-def first_batch(dl: Any) -> Sequence[Any]:
+def first_batch(dl: TfmdDL) -> Sequence[Any]:
     "The fields of a small batch."
     for max_items in (4, None):  # transforms may skip all of the few
-        for fields, _ in survey(dl, max_items):
+        for fields, _ in peek_batches(dl, max_items):
             return fields
     raise ValueError("The training set has no items. Check the source and the splitter.")

@@ -5,46 +5,31 @@
 # %% ../../nbs/loaders/planned.ipynb #c956834f
 from __future__ import annotations
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from itertools import islice
-from types import FunctionType
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Self, TypeVar
 
-import numpy as np
-from fastai.data.core import TfmdDL
-from fastai.data.load import DataLoader, _loaders
-from fastai.data.transforms import ToTensor
-from fastai.torch_core import to_detach, to_device
-from fasttransform import explode_types
-from numpy.typing import NDArray
+from fastai.data.load import DataLoader
 
-from ..base.checks import Ints, check_count
-from ..base.scope import DrawScope, draw_keys
-from ..batch.dicts import move_dicts
-from ..items.datasets import describe_source, drop_splits, with_fastai_methods
+from ..base.checks import check_count
+from ..items.datasets import drop_splits, with_fastai_methods
 from .arguments import check_loader_arguments, loader_copy, own_settings
-from .lineage import check_not_behind
+from .epoch_plans import PlanCache
+from .epochs import EpochDL
+from .lineage import Lineage
 from .progress import Progress
-from ..planning.plan import Plan, resolve_seed
-from ..planning.select import kept_items
+from ..planning.plan import resolve_seed
 
 # %% auto #0
 __all__ = ['PlannedDL']
 
 # %% ../../nbs/loaders/planned.ipynb #be22ffa1
-_COMPARABLE = (int, float, str, FunctionType)  # Settings that a plan is made anew for, when they change
+Result = TypeVar("Result")
 
-# %% ../../nbs/loaders/planned.ipynb #6c8ae928
-class PlannedDL(TfmdDL):
+# %% ../../nbs/loaders/planned.ipynb #6b110b55
+class PlannedDL(EpochDL):
     "A `TfmdDL` whose batches are planned for each epoch, as a function of the seed and the epoch."
 
     per_dataset: tuple[str, ...] = ()  # Arguments that describe one dataset, which a clone on another does not get
-    dataset: Any
-    n: int
-    shard: Any = None  # On a twin, this process's `Shard` of the pass
-    surveying = False  # Is this a look at training items without their augmentation, in which skips do no harm?
-    _pass: Any = None  # What the workers are about to fetch
 
     def __init__(
         self,
@@ -59,14 +44,14 @@ class PlannedDL(TfmdDL):
         do_setup: bool = True,  # Set up the transforms?
         **kwargs: Any,  # For `TfmdDL`
     ):
-        self._memo = kwargs.pop("_memo", {})
-        self.origin = kwargs.pop("_origin", "split" if "n" in kwargs else "direct")  # or "clone", or "test"
+        self.lineage, self._memo = Lineage.read(kwargs), kwargs.pop("_memo", {})
+        self.viewing = kwargs.pop("_viewing", self.viewing)
+        kwargs.pop("_lineage", None)
         check_loader_arguments(type(self), kwargs)
         check_count("bs", kwargs.get("batch_size") or bs)
         check_count("epoch", epoch, least=0)
-        self.progress = Progress(resolve_seed(seed), epoch)
-        self._plans: dict[str, Any] = {}
-        self.one_ordered_batch = one_ordered_batch or "process" in kwargs  # only `Interpretation` passes it
+        self.progress, self._plans = Progress(resolve_seed(seed), epoch), PlanCache()
+        self.one_ordered_batch = one_ordered_batch or self.lineage.interpreting
         dataset = with_fastai_methods(self.as_dataset(dataset), split_idx=0 if shuffle else 1)
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers, do_setup=False, **kwargs)
         if do_setup and not self.n:
@@ -88,262 +73,54 @@ class PlannedDL(TfmdDL):
     def prepare_dataset(self) -> None:
         "Hook: work out what planning needs to know of the dataset, which may be empty. Wrap slow steps in `once`."
 
-    def prepare_epoch(self, epoch: int) -> None:
-        "Hook: draw what the whole epoch shares. Workers see the result."
-
-    def plan(self, epoch: int) -> Sequence[Any]:
-        "Hook: the indices in each batch of that epoch."
-        size = self.items_per_batch
-        order = kept_items(self.n, self.n % size if self.drop_last and self.n > size else 0, self.seed, epoch)
-        return self.cut(self.random(epoch).permutation(order) if self.shuffle else order)
-
-    def cut(self, order: Ints) -> Sequence[Any]:
-        "Hook: batches that keep `order`, which may leave out items and repeat them."
-        return Plan.chunked(order, self.items_per_batch)
-
-    def fetch(self, idxs: Ints) -> Any:
-        "Hook: the batch of those items, with one row for each, before `after_batch`."
-        with self.scope.seeded_globals():
-            samples = self.load_samples(idxs)
-            return self.do_batch(samples) if samples else None
-
-    def batch_costs(self, plan: Plan) -> NDArray:
-        "The work in each batch, by which several processes share an epoch."
-        return plan.sizes
-
-    def random(self, *keys: int) -> np.random.Generator:
-        "A generator that depends on the seed and `keys` alone, such as the epoch and a batch's first index."
-        return np.random.default_rng([self.seed, len(keys), *map(int, keys)])
-
-    def once(self, key: Any, work: Callable[[], Any]) -> Any:
+    def once(self, key: Hashable, work: Callable[[], Result]) -> Result:
         "The result of `work()`, which is shared with every clone on the same dataset."
         if key not in self._memo:
             self._memo[key] = work()
         return self._memo[key]
 
-    def describe(self, idx: Any) -> str:
-        "How an error names an item."
-        return describe_source(self.dataset, int(idx))
-
-    def load_samples(self, idxs: Ints) -> list[Any]:
-        "The items after their item transforms. In training, those that raise `SkipItemException` are left out."
-        scope, samples, kept = self.scope, [], []
-        has_item_tfms = any(type(tfm) is not ToTensor for tfm in self.after_item.fs)
-        for idx, key in zip(idxs.tolist(), scope.keys.tolist()):
-            scope.keys = key
-            if has_item_tfms:
-                scope.seed_globals(stage=2)
-            try:
-                sample = self.do_item(idx)
-            except Exception as error:
-                error.add_note(f"This happened while loading {self.describe(idx)}.")
-                raise
-            if sample is not None:
-                samples.append(sample)
-                kept.append(key)
-            elif not (self.training or self.surveying) or self.frozen:
-                raise ValueError(
-                    f"A transform skipped {self.describe(idx)} outside training, which would shift the predictions "
-                    "onto other items. Remove it from the source instead."
-                )
-        scope.keys = np.array(kept)
-        return samples
-
     @property
-    def scope(self) -> DrawScope:
-        "Inside `fetch`, the seed, the epoch and the keys of the batch."
-        scope = DrawScope.current.get()
-        assert scope is not None, "`fetch` is the loader's to call. For one batch, call `batch_of(idxs)`."
-        return scope
+    def origin(self) -> str:
+        "How this loader came to be: see `Lineage`."
+        return self.lineage.origin
 
-    @property
-    def items_per_batch(self) -> int:
-        "The size of a batch in the default `plan` and `cut`. Override it if `bs` counts something other than items."
-        return self.bs
-
-    @property
-    def frozen(self) -> bool:
-        "Has a caller imposed the order, as `get_preds` does before it joins the batches?"
-        return "get_idxs" in vars(self)
-
-    @property
-    def in_memory(self) -> bool:
-        "Is fetching so cheap that worker processes would only slow it down?"
-        return False
-
-    @property
-    def training(self) -> bool:
-        split_idx = getattr(self.dataset, "split_idx", None)
-        return self.shuffle if split_idx is None else split_idx == 0
-
-    @property
-    def seed(self) -> int:
-        return self.progress.seed
-
-    @property
-    def epoch(self) -> int:
-        return self.progress.epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        "Choose the epoch of the next pass. Without a call, a training loader moves on after each pass."
-        check_count("epoch", epoch, least=0)
-        self.progress.move_to(epoch)
-
-    def state_dict(self) -> dict[str, int]:
-        "Where the loader stands, as a few plain integers."
-        return self.progress.state(self._fingerprint())
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        "Make the next pass go on from where `state` was taken, without loading the batches before."
-        self.progress.load(state, self._fingerprint())
-
-    def _settings(self) -> tuple[Any, ...]:
-        simple = [(k, v) for k, v in own_settings(self).items() if isinstance(v, _COMPARABLE) and k != "epoch"]
-        return (self.n, self.bs, self.shuffle, self.drop_last, *simple)
-
-    def _fingerprint(self) -> int:
-        "Changes with whatever changes the batches: the first epoch under a fixed seed stands for them all."
-        if self._plans.get("fingerprint", [None])[0] != self._settings():
-            probe = self.new(seed=0, epoch=0).epoch_plan()
-            self._plans["fingerprint"] = self._settings(), zlib.crc32(probe.flat().tobytes() + probe.sizes.tobytes())
-        return self._plans["fingerprint"][1]
-
-    def _planned(self, name: str, source: Any, work: Callable[[], Any]) -> Plan:
-        key = (source, self.epoch, self.training, self._settings())
-        if name not in self._plans or self._plans[name][0] != key:
-            self._plans[name] = key, Plan.from_batches(work() if self.n else [])
-        return self._plans[name][1]
-
-    def _own_plan(self) -> Sequence[Any]:
-        self.prepare_epoch(self.epoch)
-        return [np.arange(self.n)] if self.one_ordered_batch else self.plan(self.epoch)
-
-    def get_idxs(self) -> list[int]:
-        return self._planned("own", None, self._own_plan).flat().tolist()
-
-    def epoch_plan(self) -> Plan:
-        "All batches of the current epoch. They follow `get_idxs`, which `get_preds` and users may replace."
-        own = self._planned("own", None, self._own_plan)
-        if getattr(self.get_idxs, "__func__", None) is PlannedDL.get_idxs:
-            return own
-
-        def imposed() -> Sequence[Any]:
-            idxs = self.get_idxs()
-            order = np.fromiter(idxs if isinstance(idxs, Sized) else islice(idxs, max(self.n, self.bs)), np.int64)
-            return own if np.array_equal(order, own.flat()) else self.cut(order)
-
-        return self._planned("imposed", self.get_idxs, imposed)
-
-    def pass_plan(self) -> tuple[Plan, Plan]:
-        "The batches of a whole pass, and their keys for `item_uniforms`."
-        plan, mine = self.epoch_plan(), self.shard.turns if self.shard else slice(None)
-        return plan[mine], plan.with_values(draw_keys(plan.flat()))[mine]
-
-    def __len__(self) -> int:
-        return len(self.epoch_plan() if self.shard is None else self.shard.table) - self.progress.start
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.shuffle:
-            check_not_behind(self.epoch)
-        self.before_iter()
-        (plan, keys), progress = self.pass_plan(), self.progress
-        epoch, todo, shard = self.epoch, slice(progress.start, None), self.shard
-        with progress.one_pass(len(plan), self.shuffle or self.training, shard.n_ranks if shard else 1) as count_batch:
-            for step, (batch, batch_keys) in enumerate(self._fetched(plan[todo], keys[todo], epoch), todo.start):
-                count_batch()
-                if shard:
-                    shard.begin(step, skipped=batch is None)
-                if batch is not None or shard:  # the other processes wait for this step
-                    yield self.one_batch() if batch is None else self._finish(batch, batch_keys, epoch)
-        self.after_iter()
-
-    def _fetched(self, plan: Plan, keys: Plan, epoch: int) -> Iterable[Any]:
-        if not len(plan) or not (self.fake_l.num_workers or self.pin_memory):
-            return self.create_batches((idxs, batch_keys, epoch) for idxs, batch_keys in zip(plan, keys))
-        self._pass = plan, keys, epoch
-        try:
-            return _loaders[not self.fake_l.num_workers](self.fake_l)
-        finally:
-            self._pass = None
-
-    def sample(self) -> Iterator[Any]:
-        "This worker's share of the pass: whole batches, dealt in turn."
-        (plan, keys, epoch), mine = self._pass, slice(self.offs, None, self.num_workers)
-        return ((idxs, batch_keys, epoch) for idxs, batch_keys in zip(plan[mine], keys[mine]))
-
-    def create_batches(self, samps: Iterable[Any]) -> Iterator[Any]:
-        for idxs, keys, epoch in samps:
-            with DrawScope(self.seed, epoch, keys, self.describe) as scope:
-                batch = self.fetch(idxs)
-            yield batch, scope.keys
-
-    def _finish(self, batch: Any, keys: Ints, epoch: int) -> Any:
-        if self.pin_memory and type(batch) is list:  # pinning turns tuples into lists
-            batch = tuple(batch)
-        if self.device is not None and not (self.device.type == "cpu" and self.in_memory):
-            batch = move_dicts(to_device(batch, self.device), self.device)
-        if not self.after_batch.fs:
-            return batch
-        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(stage=1):
-            return self.transform_batch(batch)
-
-    def transform_batch(self, batch: Any) -> Any:
-        return self.after_batch(batch)
-
-    def _first_of(self, batches: Iterable[Any]) -> Any:
-        self.before_iter()
-        self.epoch_plan()  # `fetch` may need what `prepare_epoch` makes
-        for batch, keys in self.create_batches((idxs, draw_keys(idxs), self.epoch) for idxs in batches):
-            if batch is not None:
-                return self._finish(batch, keys, self.epoch)
-        raise ValueError("This DataLoader does not contain any batches.")
-
-    def one_batch(self) -> Any:
-        "The first batch of the epoch. Looking at it changes nothing."
-        return self._first_of(self.epoch_plan())
-
-    def batch_of(self, idxs: Any) -> Any:
-        "The items `idxs` as one batch, after every transform."
-        return self._first_of(Plan.from_batches([idxs]))
-
-    def _one_pass(self) -> None:
-        batch = self._first_of(np.array([idx]) for idx in range(self.n))
-        self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
-        self._types = explode_types(batch)
-
-    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
-        return to_detach(b, cpu, gather=False)  # under a launcher, fastai would gather and expect equal shapes
-
-    def randomize(self) -> None:
-        # Our own passes never call this, and fastai's `DistributedDL` does before anything else
-        raise RuntimeError(f"To train a {type(self).__name__} on several processes, add `VarLenCallback()`.")
+    def lineage_of(self, dataset: object, kwargs: Mapping[str, object]) -> Lineage:
+        "What `new(dataset, **kwargs)` would make."
+        return Lineage.read(kwargs, same_dataset=dataset is None or dataset is self.dataset)
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A clone with the same settings, but for `kwargs`. On another `dataset` it forgets what described this one."
         if self.n and "_types" not in vars(self):
             self._one_pass()
         kwargs |= {"shuffle": kwargs.pop("shuffled")} if "shuffled" in kwargs else {}  # as `tta` spells it
-        same, settings = dataset is None or dataset is self.dataset, own_settings(self)
-        if same:
-            settings |= {"n": self.n, "_origin": "clone"}
+        lineage = self.lineage_of(dataset, kwargs)
+        settings = own_settings(self) | {"_lineage": lineage, "_viewing": self.viewing.for_clone()}
+        if lineage.origin == "clone":
+            settings["n"] = self.n
             if kwargs.get("after_item", self.after_item) is self.after_item:
                 settings["_memo"] = self._memo
         else:
-            # `FilteredBase.dataloaders` passes `n` for each split, and `test_dl` does not
-            settings |= dict.fromkeys(self.per_dataset) | {"epoch": 0, "_origin": "split" if "n" in kwargs else "test"}
+            settings |= dict.fromkeys(self.per_dataset) | {"epoch": 0}
             as_tuples = isinstance(vars(self).get("_types"), dict)
-            dataset = self.as_dataset(dataset if "n" in kwargs else drop_splits(dataset))
+            dataset = self.as_dataset(dataset if lineage.from_source else drop_splits(dataset))
             dataset = with_fastai_methods(dataset, 0 if kwargs.get("shuffle") else 1, as_tuples)
+            if kwargs.get("n") is not None:
+                kwargs["n"] = min(kwargs["n"], len(dataset))
         if cls is not None and not issubclass(cls, type(self)):
             settings = {name: settings[name] for name in ("seed", "epoch") if issubclass(cls, PlannedDL)}
         clone = DataLoader.new(self, dataset, cls, **{**settings, "do_setup": False, **kwargs})
-        if not same and "get_idxs" not in kwargs:
+        if lineage.origin != "clone" and "get_idxs" not in kwargs:
             vars(clone).pop("get_idxs", None)
         vars(clone).update({name: vars(self)[name] for name in ("_n_inp", "_types") if name in vars(self)})
         if "get_idxs" in kwargs and self.training and not self.shuffle:
             self.set_epoch(self.epoch + 1)  # `tta` freezes one clone for each pass, and each needs new draws
         return clone
 
-    def twin(self) -> Any:
-        "A copy that shares this loader's epoch and position, so that either one tells where training stands."
-        return loader_copy(self, _plans={})
+    def twin(self) -> Self:
+        "A copy with settings of its own, which shares this loader's epoch and position. A `view` shares everything."
+        return loader_copy(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"_plans": PlanCache()})
+        if "lineage" not in state:  # from version 1
+            self.lineage = Lineage(vars(self).pop("origin"))

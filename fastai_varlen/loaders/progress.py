@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 from ..base.checks import check_count
 
@@ -66,7 +65,7 @@ class Progress:
         state = {"format": STATE_FORMAT, "seed": self.seed, "epoch": int(epoch), "batches": done, "plan": fingerprint}
         return state | ({"ranks": self.ranks} if done and self.ranks > 1 else {})
 
-    def load(self, state: Mapping[str, Any], fingerprint: int) -> None:
+    def load(self, state: Mapping[str, int], fingerprint: int) -> None:
         "Go to the place in `state`."
         if isinstance(state.get("format"), int) and state["format"] > STATE_FORMAT:
             raise ValueError(f"This loader state has the newer format {state['format']}. Upgrade fastai_varlen.")

@@ -5,15 +5,14 @@
 # %% ../../nbs/loaders/sequence.ipynb #50a760fb
 from __future__ import annotations
 
-from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from typing import Any, Self
 
 import numpy as np
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ToTensor
 from fastai.torch_core import to_cpu
 from fastcore.basics import detuplify, getcallable
-from fasttransform import Pipeline, compose_tfms, retain_types
+from fasttransform import Pipeline, Transform, compose_tfms, retain_types
 from torch import Tensor
 
 from ..base.checks import Ints
@@ -28,6 +27,7 @@ from ..items.columns import LiveColumn
 from ..items.datasets import field_lists
 from ..items.sources import source_of
 from .planned import PlannedDL
+from .view import Viewing
 from ..tfms.batchwise import run_beside_lens, with_lens_of, without_lens
 from ..tfms.router import ShapeFields, is_text_padder, with_shape_fields
 
@@ -35,12 +35,6 @@ from ..tfms.router import ShapeFields, is_text_padder, with_shape_fields
 __all__ = ['SequenceDL']
 
 # %% ../../nbs/loaders/sequence.ipynb #e205adba
-LENT = "lent"  # The `with_lens` of a twin whose lengths are for `VarLenCallback`, and were not the user's wish
-# A learner's twins follow these settings of the loader that it was given, as when `bs` is lowered to fit in memory
-_FOLLOWED = frozenset({"bs", "shuffle", "drop_last", "device", "budget", "max_bs", "mix", "cost"})
-_TWINS: WeakKeyDictionary[Any, WeakSet] = WeakKeyDictionary()
-
-
 def _data_types(types: Any) -> Any:
     "fastai's record of a batch's types, with each `Padded` replaced by the type of its data."
     if not isinstance(types, dict):
@@ -67,7 +61,7 @@ class SequenceDL(PlannedDL):
         dataset: Any,  # A fastai or PyTorch dataset, or a list
         bs: int = 64,  # Items in a batch
         *,
-        with_lens: bool | str = False,  # Put a `Padded` in each input slot, whatever the transforms say?
+        with_lens: bool = False,  # Put a `Padded` in each input slot, whatever the transforms say?
         **kwargs: Any,  # For `PlannedDL`
     ):
         self.with_lens = with_lens
@@ -78,7 +72,7 @@ class SequenceDL(PlannedDL):
         self.columns = self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
         if self.shaper.n_inp is None and self.n:
             self.shaper.n_inp = max(len(self.field_kinds()) - 1, 1)
-        for shaper in self.shaper.overrides if self.n and self.origin in ("direct", "split") else ():
+        for shaper in self.shaper.overrides if self.n and self.lineage.from_source else ():
             if not shaper.places(self.field_kinds()):
                 raise ValueError(
                     f"{shaper} picks none of a sample's {len(self.field_kinds())} fields, which count from 0."
@@ -119,7 +113,7 @@ class SequenceDL(PlannedDL):
 
     def _lens_for(self) -> int:
         "How many leading fields get their lengths."
-        if self.with_lens == LENT:
+        if self.viewing.lens and not self.lens_asked:
             return len(self.field_kinds())  # the callback unpads targets too
         wanted = self.with_lens or any(getattr(tfm, "needs_lens", False) for tfm in self.after_batch.fs)
         return (self.shaper.n_inp or 1) if wanted else 0
@@ -158,7 +152,7 @@ class SequenceDL(PlannedDL):
         batch = self.retain(self.create_batch(shaped), shaped)
         if self.lens_asked or not lens_for:
             return batch
-        return with_lens_of(self._collate(samples, lens_for), batch, "before_batch", needed=self.with_lens != LENT)
+        return with_lens_of(self._collate(samples, lens_for), batch, "before_batch", needed=not self.viewing.lens)
 
     def _collate(self, samples: Any, lens_for: int) -> Any:
         columns = columns_of(samples)
@@ -177,11 +171,11 @@ class SequenceDL(PlannedDL):
     @property
     def lens_asked(self) -> bool:
         "Did the user ask for lengths, and so expect a `Padded`?"
-        return self.with_lens not in (False, LENT) or self.shaper.with_lens
+        return bool(self.with_lens) or self.shaper.with_lens
 
     def transform_batch(self, batch: Any) -> Any:
         batch = run_beside_lens(self.after_batch.fs, batch, self.after_batch.split_idx, self.lens_asked)
-        return batch if self.with_lens or self.lens_asked else without_lens(batch)
+        return batch if self.viewing.lens or self.lens_asked else without_lens(batch)
 
     def decode(self, b: Any) -> Any:
         tfms = list(reversed(self.after_batch.fs))
@@ -189,26 +183,34 @@ class SequenceDL(PlannedDL):
             run_beside_lens(tfms, self._retain_dl(b), self.after_batch.split_idx, self.lens_asked, decode=True)
         )
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "before_batch" and name in vars(self):
+            value = with_shape_fields(self._keeping_shapers(value), self.dataset)
         super().__setattr__(name, value)
-        if name in _FOLLOWED:
-            for twin in _TWINS.get(self, ()):
-                setattr(twin, name, value)
 
-    def lending_lens(self, needed: bool = True) -> SequenceDL:
-        "This loader if it gives lengths, or else a twin that does. Unless they are `needed`, text keeps its padding."
-        if self.with_lens or self.shaper.with_lens or (not needed and any(map(is_text_padder, self.before_batch.fs))):
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.with_lens == "lent":  # how version 1 marked the loaders of a learner
+            self.with_lens, self.viewing = False, Viewing(lens=True)
+
+    def view_with_lens(self, needed: bool = True) -> Self:
+        "This loader if it gives lengths, or else a view that does. Unless they are `needed`, text keeps its padding."
+        if self.viewing.lens or self.lens_asked or (not needed and any(map(is_text_padder, self.before_batch.fs))):
             return self
-        twin = self.twin()
-        twin.with_lens = LENT
-        _TWINS.setdefault(self, WeakSet()).add(twin)
-        return twin
+        return self.view(lens=True)
+
+    lending_lens = view_with_lens  # The released name
+
+    def _keeping_shapers(self, before_batch: object) -> list[Transform]:
+        "A new `before_batch`, with what this loader knows of its blocks and its inputs."
+        tfms, ours = list(Pipeline(before_batch).fs), self.shaper
+        if any(isinstance(tfm, ShapeFields) and not tfm.reads_blocks for tfm in tfms):
+            return tfms
+        return [*tfms, ShapeFields(ours.blocks, (), ours.default, ours.n_inp)]
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
-        if "before_batch" in kwargs and "n" not in kwargs:  # a test set cannot tell its blocks or its inputs
-            tfms, ours = list(Pipeline(kwargs["before_batch"]).fs), self.shaper
-            if not any(isinstance(tfm, ShapeFields) and not tfm.reads_blocks for tfm in tfms):
-                kwargs["before_batch"] = [*tfms, ShapeFields(ours.blocks, (), ours.default, ours.n_inp)]
+        if "before_batch" in kwargs and not self.lineage_of(dataset, kwargs).from_source:
+            kwargs["before_batch"] = self._keeping_shapers(kwargs["before_batch"])
         return super().new(dataset, cls, **kwargs)
 
     def _one_pass(self) -> None:
@@ -257,5 +259,5 @@ class SequenceDL(PlannedDL):
             idxs = (
                 np.random.choice(self.n, min(max_n, self.n), replace=False) if self.shuffle else range(self.n)[:max_n]
             )
-            b = self.lending_lens(needed=False).batch_of([idxs[0]] * max_n if unique else idxs)
+            b = self.view_with_lens(needed=False).batch_of([idxs[0]] * max_n if unique else idxs)
         return super().show_batch(b, max_n=max_n, ctxs=ctxs, show=show, **kwargs)

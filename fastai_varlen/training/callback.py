@@ -25,7 +25,7 @@ from ..items.missing import check_finite, keeps_nan
 from ..loaders.lineage import caller
 from ..loaders.peek import with_lengths
 from ..loaders.planned import PlannedDL
-from ..loaders.sequence import LENT, SequenceDL
+from ..loaders.sequence import SequenceDL
 from ..nn.signature import asked_for, inner_model
 from ..tfms.collator import Collator
 from fastai_varlen.training.feed import (
@@ -82,7 +82,7 @@ class VarLenCallback(Callback):
     def _with_lens(self, dl: Any) -> Any:
         needed = bool(asked_for(self.model)) or self._form not in (None, "data") or hasattr(self.loss_func, "with_lens")
         if isinstance(dl, SequenceDL):
-            return dl.lending_lens(needed)
+            return dl.view_with_lens(needed)
         return with_lengths(dl) if needed and self._form is not None else dl
 
     def _lacks_lens(self, dl: Any) -> bool:
@@ -169,7 +169,9 @@ class VarLenCallback(Callback):
     def _gives_padded(self) -> bool:
         source = self.dls.train if isinstance(self.dl, list) else self.dl
         if self._form is None:
-            return not self._asked and getattr(source, "with_lens", None) != LENT
+            return not self._asked and not (
+                isinstance(source, SequenceDL) and source.viewing.lens and not source.lens_asked
+            )
         return self._form == "padded"
 
     def _prepare_mixing(self, mixer: Any) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..batch.core import Padded, TensorSteps, TensorTranscript, plain
 from ..items.datasets import field_lists
-from ..loaders.peek import first_batch, survey
+from ..loaders.peek import first_batch, peek_batches
 from ..nn.ctc import CTCLoss
 from ..nn.losses import is_labelled
 from ..tfms.batchwise import as_padded
@@ -68,7 +68,7 @@ class Task:
     def _real_values(self, field: int) -> Iterator[Tensor]:
         "The values of a field in each batch of every split, without padding."
         for dl in self.dls.loaders:
-            for batch, _ in survey(dl):
+            for batch, _ in peek_batches(dl):
                 one = batch[field]
                 values = plain(one.data).masked_select(one.data_mask) if isinstance(one, Padded) else plain(one)
                 if values.numel():
