@@ -2,13 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+LOWEST ?= .venv-lowest
 CLEAN := $(BIN)/python -m scripts.clean_outputs && $(BIN)/nbdev-clean
 QUARTO := scripts/with_quarto.sh
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Importing fastai warns about torch.jit.script, which would end up in stored outputs
 export PYTHONWARNINGS := ignore:`torch.jit.script`:FutureWarning
 
-.PHONY: help demo test lint outputs export check docs tutorials bench package
+.PHONY: help demo test lint outputs export check docs tutorials bench package lowest
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
@@ -33,6 +34,13 @@ demo: .venv/.ready ## Train one model three ways; FOLDER=path uses your recordin
 test: .venv/.ready ## Run the tests and the notebooks
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+# tensordict needs a newer torch than our lowest, so the tests that import it are left out
+lowest: ## Run the tests at the lowest versions that settings.ini allows; LOWEST=path uses an environment that is there
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet pytest pytest-timeout ipython $$($(LOWEST)/bin/python -m scripts.lowest)
+	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest --quiet \
+		$$(grep -rlE --include='*.py' '^(import|from) (tensordict|tests.dict_toys)' tests | sed 's/^/--ignore=/')
 
 lint: .venv/.ready ## Run ruff on all code, and mypy and import-linter on the package
 	$(BIN)/ruff check

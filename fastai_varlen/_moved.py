@@ -81,7 +81,7 @@ MOVED = {
     "targets": "datablock.step_targets",
     "task": "training.task",
     "testing": "tools.testing",
-    "transforms": "tfms.pad base.checks",
+    "transforms": "tfms.pad tfms.resample base.checks",
     "tune": "tools.tune",
     "widths": "planning.widths",
 }

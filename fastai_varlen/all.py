@@ -18,6 +18,7 @@ from .audio.plots import play_audio, show_scores, show_windows
 from .audio.predict import aggregate_windows, predict_recordings
 from .audio.read import read_audio
 from .audio.windows import audio_windows
+from .base.limits import size_limits
 from .base.scope import item_uniforms
 from fastai_varlen.batch.core import (
     IGNORE_INDEX,

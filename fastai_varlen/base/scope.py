@@ -8,7 +8,7 @@ from __future__ import annotations
 import random
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -50,6 +50,24 @@ def draw_keys(order: Ints) -> Ints:
     return order | turns << _REPEAT_SHIFT
 
 
+@contextmanager
+def _seeded_device(device: torch.device | None, seed: int) -> Iterator[None]:
+    if (
+        device is None
+        or device.type in ("cpu", "meta")
+        or not (backend := torch.get_device_module(device)).is_available()
+    ):
+        yield
+        return
+    state = backend.get_rng_state(device)
+    with backend.device(device) if backend.device_count() > 1 else nullcontext():  # it seeds the current device
+        backend.manual_seed(seed)
+    try:
+        yield
+    finally:
+        backend.set_rng_state(state, device)
+
+
 class DrawScope:
     "While entered, tells `item_uniforms` the seed, the epoch, and the keys of the items at hand."
 
@@ -72,20 +90,24 @@ class DrawScope:
         stream = np.random.SeedSequence([self.seed, self.epoch, zlib.crc32(name.encode())])
         return _scramble(_scramble(keys) ^ stream.generate_state(1, np.uint64))
 
+    def _global_seed(self, stage: int) -> int:
+        return hash((self.seed, self.epoch, int(np.ravel(self.keys)[0]), stage)) % 2**32
+
     def seed_globals(self, stage: int) -> None:
         "Seed the generators of Python, NumPy and torch for what is at hand, for transforms that know only those."
-        seed = hash((self.seed, self.epoch, int(np.ravel(self.keys)[0]), stage)) % 2**32
+        seed = self._global_seed(stage)
         random.seed(seed)
         np.random.seed(seed)
         torch.default_generator.manual_seed(seed)
 
     @contextmanager
-    def seeded_globals(self, stage: int = 0) -> Iterator[None]:
-        "`seed_globals`, undone on leaving."
+    def seeded_globals(self, stage: int = 0, device: torch.device | None = None) -> Iterator[None]:
+        "`seed_globals`, and the same for the generator of `device`, undone on leaving."
         states = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self.seed_globals(stage)
         try:
-            yield
+            with _seeded_device(device, self._global_seed(stage)):
+                yield
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

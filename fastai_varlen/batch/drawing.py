@@ -5,25 +5,69 @@
 # %% ../../nbs/batch/drawing.ipynb #f8ae8251
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from matplotlib.text import Text
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.checks import Ints
+
 # %% auto #0
-__all__ = ['draw_seq', 'draw_steps', 'draw_labels']
+__all__ = ['as_written', 'plot_axis', 'add_legend', 'display_df', 'draw_seq', 'draw_steps', 'draw_labels']
 
 # %% ../../nbs/batch/drawing.ipynb #95841e91
 _MAX_LINES = 12  # More channels than this are drawn as an image
+_MAX_STEPS = 4000  # Longer items are thinned: no axis has that many pixels
+_MAX_BARS = 600
 _STRIP_HEIGHT = 0.07
 
+# %% ../../nbs/batch/drawing.ipynb #dc2a72fc
+def as_written(*texts: Text) -> None:
+    "Have matplotlib show `texts` as they are, now and whenever they are set again."
+    for text in texts:
+        text.set(parse_math=False, usetex=False)
 
-def _axis(ctx: Axes | None, figsize: tuple[float, float] | None) -> Axes:
-    return plt.subplots(figsize=figsize or (4, 2), layout="constrained")[1] if ctx is None else ctx
+# %% ../../nbs/batch/drawing.ipynb #f116077c
+def plot_axis(ctx: Axes | None, figsize: tuple[float, float] | None = None) -> Axes:
+    "`ctx`, or else a new axis, whose title is shown as written."
+    ax = plt.subplots(figsize=figsize or (4, 2), layout="constrained")[1] if ctx is None else ctx
+    as_written(ax.title)
+    return ax
+
+# %% ../../nbs/batch/drawing.ipynb #fddc8e21
+def add_legend(ax: Axes, handles: Sequence[Artist], labels: Iterable[Hashable], **kwargs: Any) -> None:
+    "A legend that shows each of `labels` as written."
+    texts = ax.legend(handles, ["label"] * len(handles), **kwargs).get_texts()
+    as_written(*texts)
+    for text, label in zip(texts, labels):
+        text.set_text(str(label))
+
+# %% ../../nbs/batch/drawing.ipynb #5ab556c1
+def display_df(df: pd.DataFrame) -> None:
+    "As fastai's, for a table whose cells are shown as written."
+    try:
+        from IPython.display import HTML, display
+    except ImportError:
+        return print(df)
+    display(HTML(df.to_html(classes=["tex2jax_ignore", "mathjax_ignore"])))
+
+# %% ../../nbs/batch/drawing.ipynb #e8dabacb
+def _thinned(values: NDArray) -> tuple[Ints, NDArray]:
+    "Steps, and the values to draw at them. A long item gives the lowest and the highest of each run of steps."
+    n = values.shape[-1]
+    if n <= _MAX_STEPS:
+        return np.arange(n), values
+    starts = np.arange(0, n, -(-2 * n // _MAX_STEPS))
+    bounds = np.stack([np.fmin.reduceat(values, starts, -1), np.fmax.reduceat(values, starts, -1)], -1)
+    return starts.repeat(2), bounds.reshape(*values.shape[:-1], -1)
 
 # %% ../../nbs/batch/drawing.ipynb #bad3a6d9
 def draw_seq(
@@ -35,7 +79,7 @@ def draw_seq(
     **kwargs: Any,  # For `plot` or `imshow`
 ) -> Axes:
     "Draw `x` as a line per channel, or as an image if it has many channels or two ragged axes."
-    ax, values = _axis(ctx, figsize), x.detach().cpu().float().numpy()
+    ax, values = plot_axis(ctx, figsize), x.detach().cpu().float().numpy()
     dims = dim if isinstance(dim, tuple) else (dim,)
     values = np.moveaxis(values, dims, range(-len(dims), 0))
     if values.size:
@@ -44,10 +88,13 @@ def draw_seq(
             scaled = (values - values.min()) / (np.ptp(values) or 1)
             ax.imshow(np.moveaxis(scaled, 0, -1) if len(values) == 3 else values.mean(0), **kwargs)
         elif len(values) > _MAX_LINES:
-            ax.imshow(values, **{"aspect": "auto", "origin": "lower", "interpolation": "nearest", **kwargs})
+            extent = (-0.5, values.shape[1] - 0.5, -0.5, len(values) - 0.5)
+            look = {"aspect": "auto", "origin": "lower", "interpolation": "nearest", "extent": extent}
+            ax.imshow(_thinned(values)[1], **{**look, **kwargs})
         else:
             style = {"linewidth": 1} if x.is_floating_point() else {"linewidth": 0.5, "marker": "."}
-            ax.plot(values.T, **{**style, **kwargs})
+            steps, values = _thinned(values)
+            ax.plot(steps, values.T, **{**style, **kwargs})
     ax.tick_params(labelsize=8)
     ax.locator_params(axis="x", integer=True)
     if title is not None:
@@ -62,9 +109,10 @@ def draw_steps(
     **kwargs: Any,  # For `plot`
 ) -> Axes:
     "Draw per-step values: dashed and black for the first call on an axis, the target, then red for a prediction."
-    ax = _axis(ctx, figsize)
+    ax = plot_axis(ctx, figsize)
     name, color = ("prediction", "tab:red") if ax.get_legend() else ("target", "black")
-    lines = ax.plot(y.detach().cpu().float().numpy(), **{"linestyle": "--", "linewidth": 1, "color": color, **kwargs})
+    steps, values = _thinned(y.detach().cpu().float().numpy().T)
+    lines = ax.plot(steps, values.T, **{"linestyle": "--", "linewidth": 1, "color": color, **kwargs})
     lines[0].set_label(name)
     ax.legend(fontsize=7, loc="upper right")
     return ax
@@ -77,11 +125,12 @@ def draw_labels(
     figsize: tuple[float, float] | None = None,
 ) -> Axes:
     "Draw per-step labels as a coloured strip under the input. A second call adds a strip for the prediction."
-    ax, palette = _axis(ctx, figsize), plt.colormaps["tab10" if len(vocab) <= 10 else "tab20"]
+    ax, palette = plot_axis(ctx, figsize), plt.colormaps["tab10" if len(vocab) <= 10 else "tab20"]
     colors = {label: palette(place % palette.N) for place, label in enumerate(vocab)}
     row = len(ax.child_axes)
     strip = ax.inset_axes((0, -(row + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT), sharex=ax)
-    strip.bar(range(len(labels)), 1, width=1, color=[colors.get(label, "white") for label in labels])
+    steps = range(0, len(labels), every := -(-len(labels) // _MAX_BARS) or 1)
+    strip.bar(steps, 1, width=every, color=[colors.get(labels[step], "white") for step in steps])
     strip.set(ylim=(0, 1), yticks=[0.5], yticklabels=["predicted" if row else "target"])
     strip.tick_params(labelsize=7, length=0)
     for above in (ax, *ax.child_axes[:-1]):
@@ -90,6 +139,6 @@ def draw_labels(
         if not row and not ax.images:
             low, high = ax.get_ylim()
             ax.set_ylim(low, high + 0.2 * (high - low))  # room for the legend
-        keys = [Patch(color=color, label=str(label)) for label, color in colors.items()]
-        ax.legend(handles=keys, fontsize=6, ncols=min(len(keys), 5), loc="upper right", handlelength=1)
+        keys = [Patch(color=color) for color in colors.values()]
+        add_legend(ax, keys, colors, fontsize=6, ncols=min(len(keys), 5), loc="upper right", handlelength=1)
     return ax

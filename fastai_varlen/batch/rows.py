@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints
+from ..base.limits import size_limits
 from ..base.scope import describe_item
 from .core import Dim, plain
 from .keys import is_dict
@@ -90,6 +91,23 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], dim: Dim) -> Ints:
         raise clash(int(differs[:, stray[0]].argmax()), f"If that is how they vary in length, pass `dim={better}`.")
     return table
 
+# %% ../../nbs/batch/rows.ipynb #65623153
+def check_padding_size(lens: Sequence[int] | Ints, width: int, step_bytes: int) -> None:
+    "Raise if items of these lengths would make a huge batch that is nearly all padding."
+    size = len(lens) * width * step_bytes
+    if size <= size_limits.padding_bytes or (real := int(np.sum(lens)) * step_bytes) > 0.1 * size:
+        return
+    row = int(np.argmax(lens))
+    if 2 * lens[row] > width:
+        cause = (
+            f"{describe_item(row)} has {lens[row]:,} steps. Size batches with `budget=`, which lets a long item go "
+            "alone, or crop with `max_len=`, or cut it into windows."
+        )
+    else:
+        cause = "its longest item is far shorter. Lower `width`, `multiple_of` or `size`."
+    problem = f"A batch of {len(lens)} × {width:,} steps would take {size / 1e9:,.1f} GB, nearly all padding: {cause}"
+    size_limits.check("padding_bytes", size - real, lambda: problem)
+
 # %% ../../nbs/batch/rows.ipynb #6785dc32
 class Rows:
     "The items of one field, checked to differ in length only."
@@ -146,6 +164,8 @@ class Rows:
         shape = [len(self), *first.shape]
         for axis, width in zip(self.axes, widths):
             shape[axis + 1] = width
+        step_size = math.prod(n for axis, n in enumerate(first.shape) if axis not in self.axes)
+        check_padding_size(self.lens.prod(1), math.prod(widths), step_size * self.dtype.itemsize)
         return (
             first.new_empty(shape, dtype=self.dtype)
             if isinstance(self.dtype, torch.dtype)

@@ -20,6 +20,7 @@ from torch import Tensor
 from ..base.protocols import DrawsItself
 from .core import Dim, Padded, TensorSeq, TensorSteps, plain
 from .dicts import DictBatch, DictList
+from .drawing import plot_axis
 
 # %% auto #0
 __all__ = ['item_axes']
@@ -35,7 +36,7 @@ def item_axes(
     ncols = ncols or (math.ceil(n / nrows) if nrows else min(n, 2 if n == 4 else 3))
     nrows = math.ceil(n / ncols)
     figure = plt.figure(figsize=figsize or (3 * ncols, 1.9 * nrows), layout="constrained")
-    return [figure.add_subplot(nrows, ncols, place + 1) for place in range(n)]
+    return [plot_axis(figure.add_subplot(nrows, ncols, place + 1)) for place in range(n)]
 
 # %% ../../nbs/batch/show.ipynb #873974c9
 _MAX_TITLE = 34
@@ -43,14 +44,28 @@ _MAX_TITLE = 34
 
 def _as_text(value: object) -> str:
     if isinstance(value, Tensor | np.ndarray):
-        value = value.tolist()
+        value = (value[:_MAX_TITLE] if value.ndim else value).tolist()
     if isinstance(value, float):
         return f"{value:.3g}"
-    text = ", ".join(map(_as_text, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
-    return text if len(text) <= _MAX_TITLE else text[: _MAX_TITLE - 1] + "…"
+    return ", ".join(map(_as_text, value)) if isinstance(value, Sequence) and not isinstance(value, str) else str(value)
 
 
-def _draw(ax: Axes, fields: Sequence, **kwargs: Any) -> str | None:
+def _title(**lines: list[str]) -> str:
+    "A line for each name that has texts."
+
+    def short(text: str) -> str:
+        return text if len(text) <= _MAX_TITLE else text[: _MAX_TITLE - 1] + "…"
+
+    named = {name: "; ".join(map(short, texts)) for name, texts in lines.items() if texts}
+    return "\n".join(text if name == "label" else f"{name}: {text}" for name, text in named.items())
+
+
+def n_fields(y: Any) -> int:
+    "How many targets fastai has handed to a plot as `y`."
+    return 0 if y is None else len(y) if type(y) in (tuple, list) else 1
+
+
+def _draw(ax: Axes, fields: Sequence, **kwargs: Any) -> list[str]:
     "Draw the fields that are pictures, and return the others as text."
     texts = []
     for field in fields:
@@ -60,16 +75,17 @@ def _draw(ax: Axes, fields: Sequence, **kwargs: Any) -> str | None:
             field.show(ctx=ax)
         else:
             texts.append(_as_text(field))
-    return "; ".join(texts) if texts else None
+    return texts
 
 
 def _draw_samples(
-    samples: Sequence, ctxs: Iterable[Axes] | None, max_n: int, kwargs: dict
-) -> list[tuple[Axes, str | None]]:
-    "Each sample's axis, and the text of its labels."
+    samples: Sequence, n_targets: int, ctxs: Iterable[Axes] | None, max_n: int, kwargs: dict
+) -> list[tuple[Axes, list[str], list[str]]]:
+    "Each sample's axis, and the texts of its inputs and of its targets."
     grid = {name: kwargs.pop(name, None) for name in ("ncols", "nrows", "figsize")}
-    axes = item_axes(min(len(samples), max_n), **grid) if ctxs is None else list(ctxs)[:max_n]
-    return [(ax, _draw(ax, sample, **kwargs)) for ax, sample in zip(axes, samples)]
+    axes = item_axes(min(len(samples), max_n), **grid) if ctxs is None else map(plot_axis, list(ctxs)[:max_n])
+    n_inp = len(samples[0]) - n_targets
+    return [(ax, _draw(ax, one[:n_inp], **kwargs), _draw(ax, one[n_inp:], **kwargs)) for ax, one in zip(axes, samples)]
 
 
 def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
@@ -77,6 +93,8 @@ def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
     if isinstance(x, tuple) and not isinstance(x, Padded):
         kinds = (DictBatch | DictList, Padded | TensorSeq)
         x = next((one for kind in kinds for one in x if isinstance(one, kind)), x)
+    if type(x) is tuple and type(x[0]) is Tensor:
+        x = x[0]
     if isinstance(x, Padded):
         x, dim = x.data, x.dim
     if type(x) is not Tensor:
@@ -86,23 +104,22 @@ def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
 
 # fastai dispatches on these annotations. A narrower one than `Any` would make a user's own method ambiguous.
 def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any) -> list:
-    drawn = _draw_samples(samples, ctxs, max_n, kwargs)
-    for ax, label in drawn:
-        ax.set_title(label or "", fontsize=10)
-    return [ax for ax, _ in drawn]
+    drawn = _draw_samples(samples, n_fields(y), ctxs, max_n, kwargs)
+    for ax, inputs, targets in drawn:
+        ax.set_title(_title(input=inputs, label=targets), fontsize=10)
+    return [ax for ax, *_ in drawn]
 
 
 def _show_results(
     x: TensorSeq, y: Any, samples: Any, outs: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any
 ) -> list:
-    drawn = _draw_samples(samples, ctxs, max_n, kwargs)
-    for (ax, label), out in zip(drawn, outs):
-        if (predicted := _draw(ax, out)) is not None:
-            is_category = label is not None and isinstance(out[0], str)
-            color = "black" if not is_category else "green" if predicted == label else "red"
-            target = "" if label is None else f"target: {label}\n"
-            ax.set_title(f"{target}predicted: {predicted}", color=color, fontsize=10)
-    return [ax for ax, _ in drawn]
+    drawn = _draw_samples(samples, n_fields(y), ctxs, max_n, kwargs)
+    for (ax, inputs, targets), out in zip(drawn, outs):
+        predicted = _draw(ax, out)
+        is_category = targets and isinstance(out[0], str)
+        color = "black" if not is_category else "green" if predicted == targets else "red"
+        ax.set_title(_title(input=inputs, target=targets, predicted=predicted), color=color, fontsize=10)
+    return [ax for ax, *_ in drawn]
 
 
 def _plot_top_losses(x: TensorSeq, y: Any, samples: Any, outs: Any, raws: Any, losses: Any, **kwargs: Any) -> None:

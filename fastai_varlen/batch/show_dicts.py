@@ -8,17 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import matplotlib.pyplot as plt
 import pandas as pd
 from fastai.data.core import show_batch, show_results
 from fastai.interpret import plot_top_losses
-from fastai.torch_core import display_df
 from matplotlib.axes import Axes
 from torch import Tensor
 
 from .core import TensorSeq, plain
 from .dicts import DictBatch, DictItem, DictList
+from .drawing import display_df, plot_axis
 from .keys import leaves
+from .show import n_fields
 
 # %% auto #0
 __all__ = ['ShownDict']
@@ -31,6 +31,8 @@ def _cell(value: object) -> str:
     if isinstance(value, Tensor):
         if value.ndim > 1:
             return " × ".join(map(str, value.shape))
+        if value.ndim and len(value) > _MAX_VALUES:
+            return f"{_cell(value[:_MAX_VALUES])} … ({len(value)})"
         value = plain(value).tolist()
     if isinstance(value, float):
         return f"{value:.3g}"
@@ -57,10 +59,10 @@ class ShownDict(DictItem):
     def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes | None:
         "Draw with the block's `draw`. Without one, put the entries in the title of `ctx`, or print them."
         if self.draw is not None:
-            ctx = plt.subplots(figsize=kwargs.get("figsize") or (3, 2))[1] if ctx is None else ctx
+            ctx = plot_axis(ctx, kwargs.get("figsize") or (3, 2))
             self.draw(self, ctx)
         elif isinstance(ctx, Axes):
-            ctx.set_title(str(self), fontsize=8)
+            plot_axis(ctx).set_title(str(self), fontsize=8)
         else:
             print(self)
         return ctx
@@ -86,7 +88,7 @@ def _row(named_fields: Sequence[tuple[str, Any]]) -> dict[str, str]:
 def _show_table(
     y: Any, samples: Sequence[tuple], max_n: int, outs: Sequence[tuple] | None = None, losses: Tensor | None = None
 ) -> pd.DataFrame:
-    n_targets, rows = 0 if y is None else len(y) if type(y) is tuple else 1, []
+    n_targets, rows = n_fields(y), []
     for at, sample in enumerate(samples[:max_n]):
         names = ["input"] * (len(sample) - n_targets) + ["target"] * n_targets
         predicted = [] if outs is None else [("predicted", out) for out in outs[at]]

@@ -12,11 +12,11 @@ from typing import cast
 
 import numpy as np
 import pandas as pd
-from fastai.torch_core import display_df
 from fastcore.foundation import L
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..batch.drawing import display_df
 from .interactions import Catalog, Interactions
 from ..loaders.planned import PlannedDL
 

@@ -131,7 +131,7 @@ class FetchingDL(ViewableDL):
             batch = move_dicts(to_device(batch, self.device), self.device)
         if not self.after_batch.fs:
             return batch
-        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(stage=1):
+        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(1, self.device):
             return self.transform_batch(batch)
 
     def transform_batch(self, batch: Any) -> Any:

@@ -14,13 +14,14 @@ from fasttransform import ItemTransform
 from torch import Tensor
 
 from ..base.checks import Ints, check_choice, check_count, check_share
+from ..base.limits import size_limits
 from ..base.scope import describe_item, item_uniforms
 from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, TensorTranscript, plain
 from ..batch.rows import ArrayT, check_padding, take_steps
 from ..batch.samples import Sample, fields_of, is_sequence_type, like_sample
 from .batchwise import PaddedTransform
-from .collator import Collator
-from .pad import resample
+from .collator import Collator, misaligned_target
+from .resample import resample, resample_target
 
 # %% auto #0
 __all__ = ['TimeCrop', 'TimeStretch', 'TimeMask', 'ChannelMask']
@@ -57,7 +58,8 @@ class _TimeAugment(ItemTransform):
         places = [at for at, field in enumerate(fields) if is_sequence_type(type(field))]
         if all(isinstance(fields[at], TensorSteps) for at in places):
             places.insert(0, 0)
-        for at in places if chance < self.p else ():
+        n_steps = None  # Of the first input, which per-step targets follow
+        for at in sorted(places, key=lambda at: isinstance(fields[at], TensorSteps)) if chance < self.p else ():
             x = fields[at] if isinstance(fields[at], Tensor) else np.asarray(fields[at])
             dim = x.time_dim if isinstance(x, TensorSeq) else -1
             dim = self.first_dim if (at, dim) == (0, -1) else dim
@@ -65,7 +67,12 @@ class _TimeAugment(ItemTransform):
                 raise ValueError(
                     f"{self.name} needs one time axis, and field {at} of {describe_item()} has not. Remove it."
                 )
-            if x.shape[dim] and not isinstance(x, TensorTranscript):
+            if isinstance(x, TensorTranscript):
+                continue
+            n_steps = x.shape[dim] if n_steps is None else n_steps
+            if isinstance(x, TensorSteps) and len(x) != n_steps:  # afterwards the two might match by chance
+                raise misaligned_target(n_steps, len(x))
+            if x.shape[dim]:
                 fields[at] = self.change(x, dim % x.ndim, size, place)
         return like_sample(sample, fields)
 
@@ -129,7 +136,13 @@ class TimeStretch(_TimeAugment):
 
     def change(self, x: ArrayT, axis: int, size: float, place: float) -> ArrayT:
         scale = self.min_scale * (self.max_scale / self.min_scale) ** size
-        return resample(x, axis, max(round(x.shape[axis] * scale), 1), self.mode)
+        n = max(round(x.shape[axis] * scale), 1)
+        if scale > 10:  # an item that is long already may be stretched a little
+            problem = f"`TimeStretch` would give {describe_item()} {n:,} steps. Lower `max_scale`."
+            size_limits.check("item_steps", n, lambda: problem)
+        if issubclass(type(x), TensorSteps):
+            return resample_target(x, n, self.mode)
+        return resample(x, axis, n, self.mode)
 
 # %% ../../nbs/tfms/augment.ipynb #55b77742
 class _RandomMask(PaddedTransform):

@@ -173,9 +173,12 @@ def _check_target(shaper: FieldShaper, inputs: Sequence | Rows, target_lens: Int
                 "cropped to match. Raise `max_len`, or leave out the long items."
             )
     elif lens.ndim == 1 and (wrong := np.flatnonzero(lens != target_lens)).size:
-        row = wrong[0]
-        raise ValueError(
-            f"The input of {describe_item(row)} has {lens[row]} steps and its target {target_lens[row]}. A per-step "
-            "target has time on its first axis, and in a dict it follows the entry that `length_key=` names. "
-            "If it need not line up, use `SeqTargetBlock(aligned=False)`."
-        )
+        raise misaligned_target(lens[wrong[0]], target_lens[wrong[0]], wrong[0])
+
+
+def misaligned_target(n_steps: int, n_target: int, row: int | None = None) -> ValueError:
+    return ValueError(
+        f"The input of {describe_item(row)} has {n_steps} steps and its target {n_target}. A per-step target has time "
+        "on its first axis, and in a dict it follows the entry that `length_key=` names. If it need not line up, use "
+        "`SeqTargetBlock(aligned=False)`."
+    )

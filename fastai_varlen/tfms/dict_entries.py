@@ -5,6 +5,7 @@
 # %% ../../nbs/tfms/dict_entries.ipynb #041e6282
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..base.scope import describe_item
 from ..batch.core import plain
 from ..batch.keys import Entry, KeyPath, Keys, as_key, is_collection, is_dict
-from ..batch.rows import check_padding
+from ..batch.rows import check_padding, check_padding_size
 
 # %% auto #0
 __all__ = ['walk_entries']
@@ -108,6 +109,8 @@ def pad_entry(
 ) -> Tensor:
     "The values of a padded entry as one tensor, as wide as the longest or as `width`."
     check_padding(value, dtype := tensors[0].dtype, repr(as_key(path)))
+    lens = [tensor.shape[0] for tensor in tensors]
+    check_padding_size(lens, width or max(lens), math.prod(tensors[0].shape[1:]) * dtype.itemsize)
     if abs(value) > 2**53 and not dtype.is_floating_point:  # `pad_sequence` would round it to a float
         real = pad_entry([torch.ones_like(tensor, dtype=torch.bool) for tensor in tensors], path, 0, side, width)
         return pad_entry(tensors, path, 0, side, width).masked_fill(~real, value)

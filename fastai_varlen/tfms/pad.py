@@ -10,7 +10,6 @@ from typing import cast
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from fastai.torch_core import TensorImage
 from numpy.typing import ArrayLike
 from torch import Tensor
@@ -20,10 +19,11 @@ from ..batch.core import IGNORE_INDEX, Dim, Padded
 from ..batch.dicts import DictBatch
 from ..batch.rows import Array, ArrayT, Places, Rows, check_padding, is_whole, take_steps
 from .protocol import Size
+from .resample import resample, resample_target
 from .shaper import Shaper, check_size
 
 # %% auto #0
-__all__ = ['PadBatch', 'RepeatPad', 'Interpolate', 'PadTargets']
+__all__ = ['PadBatch', 'RepeatPad', 'Interpolate', 'PadTargets', 'InterpolateTargets']
 
 # %% ../../nbs/tfms/pad.ipynb #de3c74b9
 _FILL_ALL_BELOW = 2048  # For rows this small, one fill of the batch beats a fill of each row's padding
@@ -119,22 +119,6 @@ class RepeatPad(Shaper):
                 if done < width:
                     item = take_steps(batch[row], rows.axes[0], slice(done))
 
-# %% ../../nbs/tfms/pad.ipynb #3974ae9e
-def resample(x: ArrayT, axis: int, size: int, mode: str = "linear") -> ArrayT:
-    "`x`, an array or a tensor, with `size` steps on `axis`."
-    n = x.shape[axis]
-    if n == size:
-        return x
-    if mode == "nearest" or is_whole(x):
-        return take_steps(x, axis % x.ndim, (2 * np.arange(size) + 1) * n // (2 * size))
-    if not isinstance(x, Tensor):
-        return resample(torch.tensor(np.ascontiguousarray(x)), axis, size, mode).numpy()
-    if x.is_complex():
-        return torch.complex(resample(x.real, axis, size, mode), resample(x.imag, axis, size, mode))
-    steps = x.movedim(axis, -1).to(torch.promote_types(x.dtype, torch.float32))
-    resized = F.interpolate(steps.reshape(1, -1, n), size, mode=mode)
-    return resized.reshape(*steps.shape[:-1], size).movedim(-1, axis).to(x.dtype)
-
 # %% ../../nbs/tfms/pad.ipynb #f974467d
 class Interpolate(Shaper):
     "Stretch or squeeze each item to one size. Integer fields other than a `TensorImage` take the nearest step."
@@ -155,7 +139,7 @@ class Interpolate(Shaper):
     def for_targets(self, aligned: bool) -> Shaper:
         if not aligned:
             return PadTargets(dim=0)
-        target = Interpolate(self.size, mode=self.mode, dim=0)
+        target = InterpolateTargets(self.size, mode=self.mode, dim=0)
         target.snap_to = self.snap_to
         return target
 
@@ -181,8 +165,12 @@ class Interpolate(Shaper):
             if item.dtype != batch.dtype:
                 item = item.to(rows.dtype) if isinstance(item, Tensor) else item.astype(rows.dtype)
             for axis in rows.axes:
-                item = resample(item, axis, batch.shape[axis + 1], self.mode)
+                item = self.resize(item, axis, batch.shape[axis + 1])
             batch[row] = item
+
+    def resize(self, item: ArrayT, axis: int, size: int) -> ArrayT:
+        "One item with `size` steps on `axis`."
+        return resample(item, axis, size, self.mode)
 
 # %% ../../nbs/tfms/pad.ipynb #a8ef2104
 class PadTargets(PadBatch):
@@ -197,3 +185,10 @@ class PadTargets(PadBatch):
         value = IGNORE_INDEX if is_whole(batch) else np.nan
         check_padding(value, batch.dtype)
         return value
+
+# %% ../../nbs/tfms/pad.ipynb #d158dde1
+class InterpolateTargets(Interpolate):
+    "Resize per-step targets, without blending labels."
+
+    def resize(self, item: ArrayT, axis: int, size: int) -> ArrayT:
+        return resample_target(item, size, self.mode)
