@@ -6,10 +6,12 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from os import PathLike
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ from ..base.scope import DrawScope, numbered
 from ..batch.core import Dim
 from ..batch.rows import Rows, as_array, check_shapes
 from .sequences import Sequences
-from .store import read_store, write_store
+from .store import StoreMeta, fingerprint, read_store, write_store
 
 # %% auto #0
 __all__ = ['Ragged']
@@ -30,13 +32,38 @@ class _Buffer:
     "The flat values. A pickle holds their file if they have one, and a spawned worker gets shared memory."
 
     shared: torch.Tensor | None = None
+    file: Path | None = None
+    offsets: Ints | None = None  # Kept if a pickle had no fingerprint, for its Raggeds to check themselves against
 
-    def __init__(self, values: NDArray | Path):
-        self.file = values if isinstance(values, Path) else None
-        self.values = np.asarray(np.load(values, mmap_mode="r")) if isinstance(values, Path) else values
+    def __init__(self, values: NDArray | Path, expected: int | None = None):
+        if not isinstance(values, Path):
+            self.values = values
+            return
+        try:
+            file, offsets, meta = read_store(values.parent)
+        except FileNotFoundError as error:
+            error.add_note("A pickled Ragged holds only the path of its store. Put the store back there.")
+            raise
+        self.map(file, offsets, meta)
+        if expected is None and file.name == values.name:
+            self.offsets = offsets
+        elif expected != self.fingerprint:
+            raise _written_anew(values)
 
-    def __reduce__(self) -> tuple[type, tuple[NDArray | Path]]:
-        return _Buffer, (self.file or self.values,)
+    def map(self, file: Path, offsets: Ints, meta: StoreMeta) -> Self:
+        self.file, self.values = file, np.asarray(np.load(file, mmap_mode="r"))
+        self.fingerprint = fingerprint(self.values, offsets, meta)
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple]:
+        return _Buffer, (self.values,) if self.file is None else (self.file, self.fingerprint)
+
+
+def _written_anew(file: Path) -> ValueError:
+    return ValueError(
+        f"The store {file.parent} has been written anew since this Ragged was opened, and holds other items. Put the "
+        "old store back, or make the loaders again from `Ragged.load`."
+    )
 
 
 def _over_shared(shared: torch.Tensor, dtype: np.dtype) -> _Buffer:
@@ -63,6 +90,28 @@ def _as_numpy(seq: ArrayLike) -> ArrayLike:
     return seq.detach().cpu() if seq.requires_grad or not seq.is_cpu else seq
 
 
+def _check_cast(items: Iterable[NDArray], dtype: np.dtype, first_idx: int = 0) -> None:
+    "Raise if a cast to `dtype` would wrap a value round, or turn it into something else than its nearest."
+    for idx, item in enumerate(items, first_idx):
+        if not item.size or np.can_cast(item.dtype, dtype):
+            continue
+        lost = (item.imag != 0) if item.dtype.kind == "c" and dtype.kind != "c" else False
+        if dtype.kind in "fc":
+            lost |= np.isfinite(item) & (np.abs(item) > np.finfo(dtype).max)
+        else:
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            with np.errstate(over="ignore"):  # a bound may be beyond half precision
+                lost |= ~((item.real >= low) & (item.real < high + 1) & np.isfinite(item))
+        if np.any(lost):
+            raise ValueError(
+                f"Item {idx} holds {item[lost][0]}, which {dtype} cannot. Choose a wider `dtype`, or scale the values."
+            )
+        if dtype.kind not in "fc" and item.dtype.kind in "fc" and (item.real % 1).any():
+            warnings.warn(
+                f"`dtype={dtype}` cuts off the items' fractions. Round them first if you mean it.", stacklevel=3
+            )
+
+
 def _alike(seqs: Iterable[ArrayLike], dim: int, dtype: DTypeLike | None) -> Iterator[NDArray]:
     "`seqs` as arrays, each checked against the first as it passes."
     exact, shape = dtype is None, None
@@ -76,6 +125,8 @@ def _alike(seqs: Iterable[ArrayLike], dim: int, dtype: DTypeLike | None) -> Iter
                 check_shapes([tuple(shape), item.shape], dim)
         if exact and item.size and not np.can_cast(item.dtype, np.dtype(dtype)):
             raise ValueError(f"Item {idx} is {item.dtype}, which item 0's {dtype} cannot hold. Pass `dtype=`.")
+        if not exact:
+            _check_cast([item], np.dtype(dtype), idx)
         yield item.astype(dtype, copy=False)
 
 
@@ -89,6 +140,14 @@ class Ragged(Sequences):
     def __init__(self, buffer: _Buffer, starts: Ints, lens: Ints, shape: tuple[int, ...], dim: int, finite: bool):
         self._buffer, self._starts, self.lens = buffer, starts, lens
         self.item_shape, self.dim, self.finite = shape, dim, finite  # the shape has -1 for time
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update(state)
+        if (offsets := self._buffer.offsets) is not None and self._buffer.file is not None:
+            first, last = np.searchsorted(offsets, [self._starts, self._starts + self.lens])
+            whole = np.isin([self._starts, self._starts + self.lens], offsets).all()
+            if not whole or (offsets[np.maximum(last - 1, first)] != self._starts).any():
+                raise _written_anew(self._buffer.file)
 
     @classmethod
     def from_list(
@@ -106,10 +165,17 @@ class Ragged(Sequences):
             raise ValueError(f"A Ragged has one time axis, and got `dim={dim!r}`. Use a DataBlock without a cache.")
         with numbered(len(seqs)):
             rows = Rows.of(seqs, dim)
-        values = np.concatenate(rows.arrays, axis=None, dtype=rows.dtype if dtype is None else dtype, casting="unsafe")
+        dtype = np.dtype(rows.dtype if dtype is None else dtype)
+        can_only_overflow = dtype.kind == "f" and rows.dtype.kind != "c"  # which the result shows at no cost
+        if not can_only_overflow and not np.can_cast(rows.dtype, dtype):
+            _check_cast(rows.arrays, dtype)
+        with np.errstate(over="ignore"):
+            values = np.concatenate(rows.arrays, axis=None, dtype=dtype, casting="unsafe")
+        if not (finite := bool(np.isfinite(values).all())) and can_only_overflow and np.isinf(values).any():
+            _check_cast(rows.arrays, dtype)
         shape, lens = list(rows.arrays[0].shape), rows.lens[:, 0].copy()
         shape[dim] = -1
-        return cls(_Buffer(values), np.cumsum(lens) - lens, lens, tuple(shape), dim, bool(np.isfinite(values).all()))
+        return cls(_Buffer(values), np.cumsum(lens) - lens, lens, tuple(shape), dim, finite)
 
     @classmethod
     def write(
@@ -133,7 +199,7 @@ class Ragged(Sequences):
     def load(cls, path: str | PathLike, mmap: bool = True) -> Ragged:
         "Open a store. With `mmap`, the system reads its values as they are needed."
         file, offsets, meta = read_store(Path(path))
-        buffer = _Buffer(file if mmap else np.load(file))
+        buffer = _Buffer(np.empty(0)).map(file, offsets, meta) if mmap else _Buffer(np.load(file))
         return cls(buffer, offsets[:-1], np.diff(offsets), tuple(meta["shape"]), meta["dim"], meta["finite"])
 
     @property

@@ -8,25 +8,29 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import shutil
 import uuid
+import zlib
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, TypedDict
+from typing import IO, NotRequired, TypedDict
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import NDArray
 
 from ..base.checks import Ints
 
 # %% auto #0
-__all__ = ['write_store', 'read_store']
+__all__ = ['write_store', 'read_store', 'fingerprint']
 
 # %% ../../nbs/items/store.ipynb #07d95df1
 STORE_FORMAT = 1
 _META = "ragged.json"
+_LOCK = "ragged.lock"  # Held in a draft's folder for as long as its writer lives
 
 
 class StoreMeta(TypedDict):
@@ -36,6 +40,7 @@ class StoreMeta(TypedDict):
     generation: int
     shape: list[int]
     dim: int
+    checksum: NotRequired[int]
     finite: bool
 
 
@@ -54,13 +59,14 @@ def _write_header(file: IO[bytes], dtype: np.dtype, size: int) -> None:
 
 
 def _write_files(folder: Path, items: Iterable[NDArray], dim: int, generation: int) -> None:
-    lens, size, finite = array("q", [0]), 0, True
+    lens, size, finite, checksum = array("q", [0]), 0, True, 0
     with _synced(folder / f"values.{generation}.npy") as file:
         for item in items:
             if len(lens) == 1:
                 dtype, shape = item.dtype, list(item.shape)
                 _write_header(file, dtype, 0)
-            file.write(item.tobytes())
+            file.write(data := item.tobytes())
+            checksum = zlib.crc32(data, checksum)
             lens.append(item.shape[dim])
             size, finite = size + item.size, finite and bool(np.isfinite(item).all())
         if len(lens) == 1:
@@ -71,7 +77,7 @@ def _write_files(folder: Path, items: Iterable[NDArray], dim: int, generation: i
     shape[dim] = -1
     meta = {"format": STORE_FORMAT, "generation": generation, "shape": shape, "dim": dim, "finite": finite}
     with _synced(folder / _META) as file:
-        file.write(json.dumps(meta).encode())
+        file.write(json.dumps(meta | {"checksum": checksum}).encode())
 
 
 def _read_meta(path: Path) -> StoreMeta:
@@ -86,6 +92,29 @@ def _read_meta(path: Path) -> StoreMeta:
         raise ValueError(f"The store {path} has the newer format {meta['format']}. Upgrade fastai_varlen.")
     return meta
 
+# %% ../../nbs/items/store.ipynb #e2f47b20
+def _clear_dead_drafts(path: Path) -> None:
+    for folder in path.parent.glob(f".*.{'[0-9a-f]' * 8}.partial"):
+        if folder.name.rsplit(".", 2)[0] == f".{path.name}" or (folder / _LOCK).exists():
+            with suppress(OSError):  # its writer is at work, or it is not ours to delete
+                with FileLock(folder / _LOCK, timeout=0):
+                    pass
+                shutil.rmtree(folder)
+
+
+@contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    "An empty folder on the same file system as `path`, which is gone afterwards."
+    _clear_dead_drafts(path)
+    folder = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    folder.mkdir(parents=True)
+    try:
+        with FileLock(folder / _LOCK):
+            (folder / "store").mkdir()
+            yield folder / "store"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
 # %% ../../nbs/items/store.ipynb #15c0046b
 def write_store(
     path: Path,
@@ -99,21 +128,19 @@ def write_store(
         fix = "Pass `overwrite=True` to replace it" if (path / _META).is_file() else "It is no store; choose a new path"
         raise FileExistsError(f"{path} exists. {fix}.")
     old = _read_meta(path)["generation"] if taken else 0
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
-    draft.mkdir(parents=True)
-    try:
+    with _draft(path) as draft:
         _write_files(draft, items, dim, old + 1)
         if not taken:
             if path.exists():
                 path.rmdir()
             draft.rename(path)
             return
-        for name in (f"values.{old + 1}.npy", f"offsets.{old + 1}.npy", _META):
+        for name in (names := (f"values.{old + 1}.npy", f"offsets.{old + 1}.npy", _META)):
             (draft / name).replace(path / name)
-        for name in (f"values.{old}.npy", f"offsets.{old}.npy"):
-            (path / name).unlink(missing_ok=True)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    for file in path.iterdir():
+        if file.name not in names and re.fullmatch(r"(values|offsets)\.\d+\.npy", file.name):
+            with suppress(FileNotFoundError, PermissionError):
+                file.unlink()
 
 # %% ../../nbs/items/store.ipynb #5427cf63
 def read_store(path: Path) -> tuple[Path, Ints, StoreMeta]:
@@ -130,3 +157,11 @@ def read_store(path: Path) -> tuple[Path, Ints, StoreMeta]:
     except (FileNotFoundError, EOFError, ValueError, LookupError, TypeError) as error:
         raise ValueError(f"The store {path} is truncated or damaged ({error}). Copy or save it again.") from error
     return file.resolve(), offsets, meta
+
+# %% ../../nbs/items/store.ipynb #ce813b62
+def fingerprint(values: NDArray, offsets: Ints, meta: StoreMeta) -> int:
+    "Tells one store's contents from another's, without reading them all. A copy has the same one."
+    layout = repr((values.dtype.str, meta["shape"], meta.get("checksum"))).encode()
+    starts = np.linspace(0, len(values), 0 if "checksum" in meta else 256, endpoint=False).astype(np.int64)
+    samples = b"".join(values[start : start + 64].tobytes() for start in starts)
+    return zlib.crc32(offsets.tobytes(), zlib.crc32(layout + samples))
