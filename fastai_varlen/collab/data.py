@@ -17,10 +17,11 @@ from fastai.torch_core import default_device
 from torch.types import Device
 
 from .evaluation import EVAL_PAIRS, FullEvalDL, SampledEvalDL
+from .ids import OneOrMore
 from .interactions import Interactions, run_starts
 from .load import NegSampleDL
 from .rows import UserRows
-from .tables import as_flags, column_of
+from .tables import valid_rows
 from ..loaders.planned import PlannedDL
 from ..planning.plan import resolve_seed
 
@@ -92,7 +93,7 @@ class RankingDataLoaders(DataLoaders):
         elif (split, valid_pct, test_pct) != ("ratio", 0.1, 0):
             raise ValueError("`valid_col` replaces `split`, `valid_pct` and `test_pct`. Pass one or the others.")
         else:
-            train, *held_out = data.split_by(as_flags(column_of(df, valid_col, "valid_col")))
+            train, *held_out = data.split_by(valid_rows(df, valid_col))
         del data  # its memory is better spent on the samplers
         for part, name, share in zip(held_out, ("validation", "test"), (valid_pct, test_pct)):
             if share and not len(part):
@@ -113,9 +114,7 @@ class RankingDataLoaders(DataLoaders):
 
     def test_dl(
         self,
-        test_items: Hashable
-        | Iterable[Hashable]
-        | pd.DataFrame,  # User ids, or a table of further interactions with the same columns
+        test_items: OneOrMore | pd.DataFrame,  # User ids, or a table of further interactions with the same columns
         *,
         exclude: str | None = "all",  # Mask the items that a user has in `"all"` parts, in `"train"`, or `None`
         with_labels: bool = False,  # For user ids: rank their validation items, with only training masked?
@@ -130,8 +129,7 @@ class RankingDataLoaders(DataLoaders):
         data, users = replace(self.train_ds.source.new_empty(), split_idx=1, earlier=earlier), self.catalog.users
         if isinstance(test_items, pd.DataFrame):
             who, what = (
-                ids.encode(column_of(test_items, ids.name, "column"), "Leave out such rows.")
-                for ids in (users, self.catalog.items)
+                ids.encode(ids.listed(test_items), "Leave out such rows.") for ids in (users, self.catalog.items)
             )
             starts = run_starts(np.bincount(who, minlength=len(users)))
             rows = UserRows.of(replace(data, starts=starts, item_codes=what[who.argsort()].astype(np.int32)))

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,9 +15,11 @@ from numpy.typing import NDArray
 
 from ..base.checks import Ints, check_count
 from ..base.scope import DrawScope
+from .catalog import Batch
 from .interactions import Interactions, places_in_runs
 from .load import sampler_for
-from .rows import Batch, PerUserDL, UserRows
+from .rows import PerUserDL, UserRows
+from ..loaders.epoch_plans import Batches
 from ..planning.plan import Batching, Plan
 
 # %% auto #0
@@ -106,7 +107,7 @@ class SampledEvalDL(CandidatesDL):
                 stacklevel=4,
             )
 
-    def plan(self, epoch: int) -> Sequence[Ints]:
+    def plan(self, epoch: int) -> Batches:
         if self.frozen:
             return super().plan(epoch)
         return Batching(budget=self.bs, shuffle=self.shuffle).plan(self.widths, self.seed, epoch)

@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 from ..base.checks import Ints, check_count
 from ..batch.core import Padded
-from .interactions import Catalog, Interactions, places_in_runs, run_starts
+from .catalog import Batch, Catalog
+from .interactions import Interactions, places_in_runs, run_starts
 from .rows import codes_of, show_rows
 from ..loaders.bucket import BucketDL
 from ..tfms.pad import PadBatch
@@ -112,7 +113,9 @@ class HistoryDL(BucketDL):
         tfms = list(Pipeline(kwargs.get("before_batch")).fs)
         if not any(isinstance(tfm, Shaper | ShapeFields) for tfm in tfms):
             kwargs["before_batch"] = [*tfms, PadBatch(dataset.c)]
-        super().__init__(dataset, bs, **kwargs | {"lens": dataset.lens.clip(None, max_len)})
+        super().__init__(
+            dataset, bs, **kwargs | {"lens": dataset.lens if max_len is None else dataset.lens.clip(None, max_len)}
+        )
 
     def as_dataset(self, source: Any) -> Any:
         if isinstance(source, Interactions):
@@ -126,19 +129,19 @@ class HistoryDL(BucketDL):
     def create_item(self, idx: int | None) -> tuple[torch.Tensor, ...]:
         return self.dataset.source.latest(idx or 0, self.lens[idx or 0])
 
-    def decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
+    def decode_batch(self, b: Batch, max_n: int = 9, full: bool = True) -> L:
         "For each row of `b`, the ids in its history and the id of the next item."
         (x, *targets), items = self.decode(b), self.dataset.catalog.items
         rows = x.unpad() if isinstance(x, Padded) else codes_of(x)
         histories = [items.decode(row[row < len(items)]) for row in rows[:max_n]]
         return L(list(zip(histories, *(items.decode(y[:max_n]) for y in targets))))
 
-    def show_batch(self, b: Any = None, max_n: int = 9, show: bool = True) -> Any:  # type: ignore[override]
+    def show_batch(self, b: Batch | None = None, max_n: int = 9, show: bool = True) -> pd.DataFrame | None:  # type: ignore[override]
         "Show a batch as a table of ids, or with `show=False` return the table."
-        rows = self.decode_batch(self.lending_lens().one_batch() if b is None else b, max_n)
+        rows = self.decode_batch(self.view_with_lens().one_batch() if b is None else b, max_n)
         return show_rows(rows, ["history", "next"][: len(rows[0])], show)
 
-    def show_results(self, b: Any, out: Any, max_n: int = 9, show: bool = True) -> pd.DataFrame | None:
+    def show_results(self, b: Batch, out: torch.Tensor, max_n: int = 9, show: bool = True) -> pd.DataFrame | None:
         "The same, with the predicted items."
         rows = self.decode_batch((*b, out), max_n)
         return show_rows(rows, [*["history", "next"][: len(b)], "predicted"], show)

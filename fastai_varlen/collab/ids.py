@@ -6,25 +6,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
-from ..base.cells import read_ids, warn_of_lookalikes
+from ..base.cells import is_several, read_ids, warn_of_lookalikes
 from ..base.checks import Ints
-from ..base.tables import shown
+from ..base.tables import as_table, find_column, shown
 
 # %% auto #0
 __all__ = ['Ids']
 
 # %% ../../nbs/collab/ids.ipynb #22e22f5e
-def as_index(ids: Any) -> pd.Index:
-    "Any collection of ids, with tuples left whole."
-    if hasattr(ids, "cpu"):
+OneOrMore = Hashable | Iterable[Hashable]
+
+
+def as_index(ids: Iterable[Hashable]) -> pd.Index:
+    "A collection of ids, with tuples left whole."
+    if isinstance(ids, Tensor):
         ids = ids.cpu().numpy()
     if isinstance(ids, pd.MultiIndex):
         return ids.to_flat_index()
@@ -51,7 +55,7 @@ class Ids:
     @classmethod
     def factorize(
         cls,
-        column: Any,  # The id in each row
+        column: Iterable[Hashable],  # The id in each row
         name: Hashable,  # What errors and results call the column
     ) -> tuple[Ids, NDArray[np.int32]]:
         "The distinct ids, sorted if they can be, and the code of each row."
@@ -77,27 +81,43 @@ class Ids:
     def _index(self) -> pd.Index:
         return as_index(self.values)
 
-    def listed(self, ids: Any) -> pd.Index:
-        "One id or several, as several."
-        single = not pd.api.types.is_list_like(ids) or (isinstance(ids, tuple) and isinstance(self.values[0], tuple))
-        return as_index([ids.item() if hasattr(ids, "cpu") else ids] if single else ids)
+    def is_one(self, ids: OneOrMore) -> bool:
+        "Is it a single id, rather than a collection of them?"
+        return not is_several(ids) or (isinstance(ids, tuple) and isinstance(self.values[0], tuple))
 
-    def find(self, ids: Any) -> Ints:
+    def listed(self, ids: OneOrMore) -> pd.Index:
+        "One id or several, as several. A table, or a dict of columns, gives its column of these ids."
+        if self.is_one(ids):
+            return as_index([ids.item() if isinstance(ids, Tensor | np.ndarray) else cast(Hashable, ids)])
+        if isinstance(ids, Mapping) and any(name == self.name and name not in self._index for name in ids):
+            return self.listed(ids[self.name])
+        if hasattr(ids, "columns"):  # iterating over a table would give the names of its columns
+            return as_index(read_ids(find_column(as_table(ids), self.name, "column", by_position=False)))
+        return as_index(cast(Iterable[Hashable], ids))
+
+    def find(
+        self,
+        ids: Iterable[Hashable],
+        *,
+        known: NDArray[np.bool_] | None = None,  # False at each code that counts as unknown too
+    ) -> Ints:
         "The code of each id, and -1 for one that is unknown."
-        return self._index.get_indexer(as_index(ids))
+        codes = self._index.get_indexer(as_index(ids))
+        return codes if known is None else np.where(known[codes], codes, -1)
 
-    def encode(self, ids: Any, way_out: str = "") -> Ints:
+    def encode(self, ids: Iterable[Hashable], way_out: str = "", *, known: NDArray[np.bool_] | None = None) -> Ints:
         "The code of each id, or an error that names the first unknown one."
-        ids = as_index(ids)
-        codes = self.find(ids)
+        listed = as_index(ids)
+        codes = self.find(listed, known=known)
         if (unknown := np.flatnonzero(codes < 0)).size:
+            one = listed[unknown[0]]
+            why = "It has no training row." if one in self._index else f"Known ids look like {shown(self.values[0])}."
             raise ValueError(
-                f"{self.name} {shown(ids[unknown[0]])} is unknown ({len(unknown)} of {len(ids)} are). Known ids look "
-                f"like {shown(self.values[0])}. {way_out}".strip()
+                f"{self.name} {shown(one)} is unknown ({len(unknown)} of {len(listed)} are). {why} {way_out}".strip()
             )
         return codes
 
-    def decode(self, codes: Any) -> list[Any]:
+    def decode(self, codes: ArrayLike) -> list[Hashable]:
         "The id of each code."
         return self._index[np.asarray(codes, dtype=np.int64)].tolist()
 
@@ -107,7 +127,7 @@ class Ids:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, NDArray | Hashable]:
         return {"values": self.values, "name": self.name}  # pandas' own pickles may not outlive its version
 
     def __repr__(self) -> str:

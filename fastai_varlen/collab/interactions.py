@@ -6,25 +6,23 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..base.cells import read_times, time_values
 from ..base.checks import Ints, check_choice
 from ..base.tables import as_table, blank_rows, find_column
-from .ids import Ids, as_index
-from .tables import FeatureTable, id_column
+from .catalog import Catalog, read_catalog
 from ..planning.plan import resolve_seed
 
 # %% auto #0
-__all__ = ['Catalog', 'Interactions']
+__all__ = ['Interactions']
 
 # %% ../../nbs/collab/interactions.ipynb #aafb77d5
 def run_starts(counts: NDArray) -> Ints:
@@ -52,28 +50,19 @@ def _held_out(counts: Ints, spare: Ints, share: float, just_one: bool) -> Ints:
     wanted = 1 if just_one else np.maximum((counts * share + 1e-9).astype(np.int64), 1)
     return np.clip(spare, 0, wanted if share else 0)
 
-# %% ../../nbs/collab/interactions.ipynb #aa835841
-@dataclass(eq=False)
-class Catalog:
-    "All users and items, with their features. The parts of a split share one."
 
-    users: Ids
-    items: Ids
-    user_features: FeatureTable | None = None
-    item_features: FeatureTable | None = None
+def _parts_in_turn(counts: Ints, valid_pct: float, test_pct: float, just_one: bool) -> NDArray[np.int8]:
+    "The part of each interaction, if each user's run is training, then validation, then test."
+    n_valid = _held_out(counts, counts - 1, valid_pct, just_one)
+    n_test = _held_out(counts, counts - 1 - n_valid, test_pct, just_one)
+    sizes = np.stack([counts - n_valid - n_test, n_valid, n_test], 1)
+    return np.repeat(np.tile(np.arange(3, dtype=np.int8), len(counts)), sizes.ravel())
 
-    def user_field(self, codes: NDArray) -> Any:
-        "Those users as a batch holds them: a tensor of codes, or with features `(codes, cats, conts)`."
-        return self._field(codes, self.user_features)
 
-    def item_field(self, codes: NDArray) -> Any:
-        "The same for items."
-        return self._field(codes, self.item_features)
-
-    @staticmethod
-    def _field(codes: NDArray, features: FeatureTable | None) -> Any:
-        codes = codes.astype(np.int64)
-        return torch.from_numpy(codes) if features is None else features.join(codes)
+def _shuffle_in_runs(counts: Ints, seed: int) -> Ints:
+    keys = np.random.default_rng(seed).integers(2**32, size=counts.sum())
+    keys |= np.repeat(np.arange(len(counts)) << 32, counts)
+    return np.argsort(keys, kind="stable")
 
 # %% ../../nbs/collab/interactions.ipynb #80c746b2
 @dataclass(eq=False, repr=False)
@@ -88,6 +77,7 @@ class Interactions:
     split_idx: int = 0  # 0 for training, 1 for held-out data
     earlier: tuple[Interactions, ...] = ()  # The parts of the split before this one
     drawn: bool = False  # Was this part drawn at random?
+    table_len: int | None = None  # The rows that the table had
 
     @classmethod
     def from_df(
@@ -98,7 +88,7 @@ class Interactions:
         item_col: Hashable = None,  # `None` is the second
         time_col: Hashable = None,  # Numbers, dates or ISO texts. Without it, and for ties, rows keep their order
         duplicates: str = "warn",  # Of a repeated pair: keep the `"first"`, `"last"` or `"all"`, or `"raise"`
-        items: Any = None,  # The ids of the whole catalogue, if some items have no interaction
+        items: Iterable[Hashable] | None = None,  # The ids of the whole catalogue, if some items have no interaction
         user_features: pd.DataFrame | None = None,  # A row for each user: see `FeatureTable`
         item_features: pd.DataFrame | None = None,  # A row for each item
     ) -> Interactions:
@@ -106,25 +96,11 @@ class Interactions:
         check_choice("duplicates", duplicates, ("warn", "first", "last", "all", "raise"))
         blank = blank_rows(df := as_table(df))
         df = df[~blank] if blank.any() else df
-        user_column, item_column = id_column(df, user_col, "user_col", 0), id_column(df, item_col, "item_col", 1)
-        if user_column.name == item_column.name:
-            raise ValueError(f"{user_column.name!r} cannot be both users and items. Pass `user_col=` and `item_col=`.")
-        if df.empty:
-            raise ValueError("The table has no rows, so there are no interactions.")
-        user_ids, users = Ids.factorize(user_column, user_column.name)
-        item_ids, codes = Ids.factorize(item_column, item_column.name)
-        if items is not None:
-            used, item_ids = item_ids, Ids.factorize(as_index(items), item_column.name)[0]
-            codes = item_ids.encode(used.values, "Add it to `items`.").astype(np.int32)[codes]
-        features = [
-            None if table is None else FeatureTable.from_df(table, ids)
-            for table, ids in ((user_features, user_ids), (item_features, item_ids))
-        ]
+        catalog, users, codes = read_catalog(df, user_col, item_col, items, user_features, item_features)
         times = [] if time_col is None else [time_values(read_times(find_column(df, time_col, "time_col")))]
         order = np.lexsort([*times, users]).astype(np.min_scalar_type(len(blank)))
         rows = np.flatnonzero(~blank).astype(order.dtype)[order] if blank.any() else order
-        starts = run_starts(np.bincount(users))
-        whole = cls(Catalog(user_ids, item_ids, *features), starts, codes[order], rows, timed=bool(times))
+        whole = cls(catalog, run_starts(np.bincount(users)), codes[order], rows, bool(times), table_len=len(blank))
         return whole if duplicates == "all" else whole._without_repeats(duplicates)
 
     def _without_repeats(self, duplicates: str) -> Interactions:
@@ -155,20 +131,14 @@ class Interactions:
             raise ValueError(f"`valid_pct` and `test_pct` are shares that sum to under 1, not {valid_pct}, {test_pct}.")
         if how == "time" and not self.timed:
             raise ValueError("A split by time needs the times. Pass `time_col=`.")
-        counts, just_one = self.counts, how == "leave_one_out"
-        n_valid = _held_out(counts, counts - 1, valid_pct, just_one)
-        n_test = _held_out(counts, counts - 1 - n_valid, test_pct, just_one)
-        sizes = np.stack([counts - n_valid - n_test, n_valid, n_test], 1)
-        parts = np.repeat(np.tile(np.arange(3, dtype=np.int8), len(counts)), sizes.ravel())
+        parts = _parts_in_turn(self.counts, valid_pct, test_pct, just_one=how == "leave_one_out")
         if drawn := how == "ratio" or not self.timed:
-            keys = np.random.default_rng(resolve_seed(seed)).integers(2**32, size=len(self))
-            keys |= np.repeat(np.arange(len(counts)) << 32, counts)
-            parts = parts[np.argsort(keys, kind="stable")]  # a shuffle within each user
+            parts = parts[_shuffle_in_runs(self.counts, resolve_seed(seed))]
         return self._parts(parts, 3 if test_pct else 2, drawn)
 
     def split_by(
         self,
-        parts: Any,  # For each row of the table: 0 or False to train on, 1 or True to validate on, 2 to test on
+        parts: ArrayLike,  # For each row of the table: 0 or False to train on, 1 or True to validate on, 2 to test on
     ) -> tuple[Interactions, ...]:
         "A split of your own."
         parts = np.asarray(parts)
@@ -234,9 +204,9 @@ class Interactions:
     def __len__(self) -> int:
         return len(self.item_codes)
 
-    def __getitem__(self, idx: int) -> tuple[Any, Any]:
+    def __getitem__(self, idx: int) -> tuple[Hashable, Hashable]:
         users, items = self.catalog.users, self.catalog.items
-        return *users.decode([self.user_codes[idx]]), *items.decode([self.item_codes[idx]])
+        return users.decode([self.user_codes[idx]])[0], items.decode([self.item_codes[idx]])[0]
 
     def __repr__(self) -> str:
         return f"Interactions({len(self)} of {self.n_users} users with {self.n_items} items)"

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from ..base.checks import Ints, check_choice, check_count
 from ..base.scope import DrawScope, item_uniforms
+from .catalog import Batch
 from .interactions import Interactions
-from .rows import Batch, InteractionDL, PerUserDL, codes_of
+from .rows import InteractionDL, PerUserDL, codes_of
 from .sampler import NegativeSampler
 from ..planning.plan import Plan
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..base.checks import check_choice, check_count
 from ..batch.core import plain
-from .interactions import Catalog
+from .catalog import Catalog, Field
 from .metrics import label_masks
-from .rows import Field, codes_of
+from .rows import codes_of
 from .tables import FeatureTable
 
 # %% auto #0

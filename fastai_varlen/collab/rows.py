@@ -17,15 +17,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch.drawing import display_df
-from .interactions import Catalog, Interactions
+from .catalog import Batch, Catalog, Field
+from .interactions import Interactions
 from ..loaders.planned import PlannedDL
 
 # %% auto #0
 __all__ = ['UserRows', 'InteractionDL', 'PerUserDL']
-
-# %% ../../nbs/collab/rows.ipynb #ae1528d0
-Field = Tensor | tuple[Tensor, ...]  # Users or items in a batch: their codes, or `(codes, cats, conts)`
-Batch = tuple[Field, ...]
 
 # %% ../../nbs/collab/rows.ipynb #c77719db
 @dataclass(eq=False)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,14 +51,6 @@ def id_column(df: pd.DataFrame, name: Hashable, argument: str, place: int) -> pd
             f"read the file with `index_col=0`. {MISREAD}"
         )
     return read_ids(df.iloc[:, place])
-
-
-def column_of(df: pd.DataFrame, name: Hashable, argument: str) -> pd.Series:
-    return find_column(df, name, argument)
-
-
-def as_flags(column: pd.Series) -> NDArray[np.bool_]:
-    return require_filled(read_flags(column)).to_numpy(bool)
 
 
 def valid_rows(df: pd.DataFrame, valid_col: Hashable) -> NDArray[np.bool_]:
@@ -149,7 +140,7 @@ class FeatureTable:
             if column.hasnans:
                 cats[f"{name}_na"] = column.isna().to_numpy() + 1
 
-        def stacked(columns: dict[Hashable, NDArray], dtype: Any) -> NDArray:
+        def stacked(columns: dict[Hashable, NDArray], dtype: type[np.number]) -> NDArray:
             return np.array(list(columns.values()), dtype).reshape(len(columns), len(ids)).T.copy()
 
         return cls(stacked(cats, np.int64), stacked(conts, np.float32), list(cats), list(conts))
