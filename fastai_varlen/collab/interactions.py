@@ -25,6 +25,9 @@ from ..planning.plan import resolve_seed
 __all__ = ['Interactions']
 
 # %% ../../nbs/collab/interactions.ipynb #aafb77d5
+_all_ = ["Catalog"]  # It was released from this module
+
+
 def run_starts(counts: NDArray) -> Ints:
     "Where each run of that many entries starts, and where the last one ends."
     starts = np.zeros(len(counts) + 1, np.int64)

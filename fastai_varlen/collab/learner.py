@@ -5,7 +5,6 @@
 # %% ../../nbs/collab/learner.ipynb #36143c60
 from __future__ import annotations
 
-import copy
 import math
 from typing import Any
 
@@ -18,6 +17,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..base.checks import check_choice, check_count
+from .callback import RankingCallback, evaluating
 from .data import RankingDataLoaders
 from .metrics import NDCGAtK, RecallAtK
 from .models import BPRLoss, RankingBCELoss, RankingDot
@@ -31,13 +31,8 @@ __all__ = ['recommend', 'RankingLearner', 'ranking_learner']
 def _scores(learn: Learner, batch: Any) -> Tensor:
     "The model's scores in eval mode, with NaN at the places that do not count."
     model, (user, _, labels) = learn.model, batch
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            scores = model.eval()(*to_device(batch[:2], next(model.parameters()).device)).cpu().float()
-    finally:
-        for module, mode in modes:
-            module.training = mode
+    with evaluating(model):
+        scores = model(*to_device(batch[:2], next(model.parameters()).device)).cpu().float()
     if scores.shape != labels.shape:
         raise ValueError(f"The model must give scores of shape {tuple(labels.shape)}, not {tuple(scores.shape)}.")
     masked = labels.cpu().isnan()
@@ -87,7 +82,7 @@ class RankingLearner(Learner):
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, *, k: int = 5, show: bool = True
     ) -> pd.DataFrame | None:
         "For some users, their positives beside the `k` candidates that the model puts first."
-        dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        dl = (self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl).view(labels=True)
         batch = dl.batch_of((np.random.permutation if shuffle else np.arange)(dl.n)[:max_n])
         return dl.show_results(batch, _scores(self, batch), max_n, show, k)
 
@@ -111,11 +106,10 @@ def ranking_learner(
         raise ValueError("`n_factors` is for the default model. Pass either that or `model`.")
     if loss_func is None:
         loss_func = BPRLoss() if dls.train.mode == "pairwise" else RankingBCELoss()
-    dls = copy.copy(dls)
-    dls.loaders = [dls.train.twin(), *dls.loaders[1:]]
-    dls.train.mode = "pointwise"  # the same rows in the layout of evaluation, so that one `forward` serves both
     model = RankingDot(dls.catalog, n_factors) if model is None else model
     wd = min(8 / max(len(dls.train), 1), 0.2) if wd is None else wd
     metrics = [RecallAtK(), NDCGAtK()] if metrics is None else metrics
-    cbs = L(cbs) if any(isinstance(cb, VarLenCallback) for cb in L(cbs)) else L(cbs) + VarLenCallback()
+    cbs = L(cbs) + [
+        kind() for kind in (RankingCallback, VarLenCallback) if not any(isinstance(cb, kind) for cb in L(cbs))
+    ]
     return RankingLearner(dls, model, loss_func=loss_func, metrics=metrics, lr=lr, wd=wd, cbs=cbs, **kwargs)

@@ -10,16 +10,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
-from numpy.typing import NDArray
+from fastai.learner import Learner
+from numpy.typing import ArrayLike, NDArray
 
+from ..base.cells import read_numbers
 from ..base.checks import Ints, check_choice, check_count
 from ..base.scope import DrawScope, item_uniforms
 from .catalog import Batch
 from .interactions import Interactions
 from .rows import InteractionDL, PerUserDL, codes_of
 from .sampler import NegativeSampler
+from ..loaders.epoch_plans import Batches
+from ..loaders.lineage import caller
 from ..planning.plan import Plan
+from ..planning.select import draw_evenly
 
 # %% auto #0
 __all__ = ['NegSampleDL', 'UserDL']
@@ -32,11 +38,34 @@ def sampler_for(data: Interactions, dist: str, alpha: float) -> NegativeSampler:
     describe = data.catalog.users.describe
     return NegativeSampler(users, items, n_items=data.n_items, dist=dist, alpha=alpha, describe=describe)
 
+
+def weights_of(data: Interactions, wgts: ArrayLike) -> NDArray[np.float64]:
+    "The weight of each interaction, from one for each row of the table."
+    column = pd.Series(
+        wgts.cpu() if isinstance(wgts, torch.Tensor) else wgts, name=getattr(wgts, "name", None) or "wgts"
+    )
+    if data.rows is None or len(column) != (data.table_len or len(column)):
+        raise ValueError(f"`wgts` needs a number for each of the table's {data.table_len} rows, and has {len(column)}.")
+    column = column.iloc[data.rows]
+    weights = read_numbers(column, "Give each row a number")
+    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+        at = int(bad.argmax())
+        raise ValueError(
+            f"`wgts` is {weights[at]} in row {column.index[at]}, {data.describe(at)}. Give a finite number, 0 or more."
+        )
+    if not weights.any():
+        raise ValueError("`wgts` is 0 in every training row, so there is nothing to train on.")
+    return weights / weights.max()
+
 # %% ../../nbs/collab/load.ipynb #498bb074
 class NegSampleDL(InteractionDL):
     "A row for each interaction: the user, the item, and `n_neg` items that the user has not seen."
 
     n_inp = 2
+    per_dataset = ("wgts",)
+    n_candidates: int | None = None
+    wgts: ArrayLike | None = None
+    weights: NDArray[np.float64] | None = None  # Of each interaction of the dataset
 
     def __init__(
         self,
@@ -48,12 +77,29 @@ class NegSampleDL(InteractionDL):
         dist: str = "uniform",  # Or `"popularity"`: see `NegativeSampler`
         alpha: float = 1.0,
         ahead: bool = False,  # Draw all of an epoch's negatives before it starts, rather than for each batch?
+        n_candidates: int | None = None,  # Draw this many, for a learner to keep the `n_neg` that it scores highest
+        wgts: ArrayLike | None = None,  # For each row of the table, how often a shuffled epoch should take it
         **kwargs: Any,  # For `PlannedDL`: `shuffle`, `seed`, `num_workers` and so on
     ):
         check_count("n_neg", n_neg)
         check_choice("mode", mode, ("pairwise", "pointwise"))
         self.n_neg, self.mode, self.dist, self.alpha, self.ahead = n_neg, mode, dist, alpha, ahead
+        if n_candidates is not None:
+            check_count("n_candidates", n_candidates, least=n_neg)
+        self.n_candidates, self.wgts = n_candidates, wgts
         super().__init__(dataset, bs, **kwargs)
+        if wgts is not None and not self.shuffle and self.lineage.from_source:
+            warnings.warn("`wgts` is unused, since only a shuffled epoch is drawn. Pass `shuffle=True`.", stacklevel=2)
+
+    @property
+    def n_drawn(self) -> int:
+        "The negatives in a row of a batch."
+        return self.n_candidates or self.n_neg
+
+    @property
+    def pairwise(self) -> bool:
+        "Do batches come without labels?"
+        return self.mode == "pairwise" and not self.viewing.labels
 
     @property
     def items_per_batch(self) -> int:
@@ -64,28 +110,44 @@ class NegSampleDL(InteractionDL):
         self.data = self.dataset.source
         self.sampler = self.once((self.dist, self.alpha), lambda: sampler_for(self.data, self.dist, self.alpha))
         self.sampler.check(np.flatnonzero(self.data.counts))
+        self.weights = None if self.wgts is None else weights_of(self.data, self.wgts)
+
+    def plan(self, epoch: int) -> Batches:
+        if self.weights is None or not self.shuffle:
+            return super().plan(epoch)
+        rng, size = self.random(epoch), self.items_per_batch
+        order = rng.permutation(draw_evenly(np.arange(self.n), self.weights[: self.n], rng))
+        return self.cut(order[self.n % size if self.drop_last and self.n > size else 0 :])
+
+    def before_iter(self) -> None:
+        super().before_iter()
+        if self.n_candidates and not self.viewing.labels and caller(Learner._do_epoch_train) is not None:
+            raise TypeError(
+                "Nothing picks among the `n_candidates`. Use `ranking_learner`, or add `RankingCallback()`."
+            )
 
     def prepare_epoch(self, epoch: int) -> None:
         if self.ahead:
-            self.negatives = np.empty((self.n, self.n_neg), np.int32)
+            self.negatives = np.empty((self.n, self.n_drawn), np.int32)
             for idxs in Plan.chunked(np.arange(self.n), 2**16):
                 with DrawScope(self.seed, epoch, idxs):
                     self.negatives[idxs] = self._draw(self.data.user_codes[idxs])
 
     def _draw(self, users: NDArray) -> Ints:
-        return self.sampler.draw(users, item_uniforms("negatives", len(users), self.n_neg))
+        return self.sampler.draw(users, item_uniforms("negatives", len(users), self.n_drawn))
 
     def fetch(self, idxs: Ints) -> Batch:
         catalog, users, positives = self.data.catalog, self.data.user_codes[idxs], self.data.item_codes[idxs]
-        negatives = self.negatives[idxs] if self.ahead else self._draw(users)
-        if self.mode == "pairwise":
+        has_repeats = self.weights is not None and (self.scope.keys != idxs).any()  # each turn has its own negatives
+        negatives = self.negatives[idxs] if self.ahead and not has_repeats else self._draw(users)
+        if self.pairwise:
             return catalog.user_field(users), catalog.item_field(positives), catalog.item_field(negatives)
-        labels = torch.zeros(len(idxs), 1 + self.n_neg)
+        labels = torch.zeros(len(idxs), 1 + self.n_drawn)
         labels[:, 0] = 1
         return catalog.user_field(users), catalog.item_field(np.column_stack([positives, negatives])), labels
 
     def item_lists(self, b: Batch, row: int) -> Sequence[torch.Tensor]:
-        if self.mode == "pairwise":
+        if codes_of(b[1]).ndim == 1:
             return codes_of(b[1])[row, None], codes_of(b[2])[row]
         return super().item_lists(b, row)
 

@@ -26,6 +26,7 @@ class Viewing:
     lens: bool = False  # Does every sequence come with its lengths, for `VarLenCallback`?
     shard: Shard | None = None  # This process's part of the pass
     peeking: bool = False  # Is this a look at training items without their augmentation, in which skips do no harm?
+    labels: bool = False  # Does a recommender's training batch come as `(user, items, labels)`, like evaluation's?
 
     def for_clone(self) -> Viewing:
         "What a test set or an export keeps: nothing that belongs to one pass."
