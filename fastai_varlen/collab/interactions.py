@@ -22,12 +22,12 @@ from .catalog import Catalog, read_catalog
 from ..planning.plan import resolve_seed
 
 # %% auto #0
-__all__ = ['Interactions']
+__all__ = ['Interactions', 'Catalog']
 
-# %% ../../nbs/collab/interactions.ipynb #aafb77d5
+# %% ../../nbs/collab/interactions.ipynb #ac75be3a
 _all_ = ["Catalog"]  # It was released from this module
 
-
+# %% ../../nbs/collab/interactions.ipynb #aafb77d5
 def run_starts(counts: NDArray) -> Ints:
     "Where each run of that many entries starts, and where the last one ends."
     starts = np.zeros(len(counts) + 1, np.int64)
