@@ -52,6 +52,14 @@ class Limit:
         "Batches of `order`, which comes costliest first and is changed in place. `costs` go by index."
         raise NotImplementedError
 
+    def room(self, costs: NDArray) -> Ints:
+        "For each cost, the items in a batch that is padded to it."
+        raise NotImplementedError
+
+    def cut_cells(self, table: LengthTable, order: Ints, cells: Ints) -> Ints:
+        "Batches of `order` that stay within the `cells` of `group_by_shape`."
+        raise NotImplementedError
+
     def split(self, table: LengthTable, order: Ints, bounds: Ints) -> Ints:
         "`bounds`, with more where a batch that is ragged on several axes outgrows the limit."
         return bounds
@@ -77,6 +85,12 @@ class SizeLimit(Limit):
             mix(order, bounds)
         return bounds
 
+    def room(self, costs: NDArray) -> Ints:
+        return np.full(len(costs), self.size)
+
+    def cut_cells(self, table: LengthTable, order: Ints, cells: Ints) -> Ints:
+        return mend_short(bounds_by_size(len(order), self.size, -1, self.avoid_single), self.least)
+
 # %% ../../nbs/planning/limits.ipynb #ea71ca9b
 @dataclass(frozen=True)
 class PaddedBudget(Limit):
@@ -86,16 +100,16 @@ class PaddedBudget(Limit):
     most: int | None = None  # Bound on items
 
     def room(self, costs: NDArray) -> Ints:
-        "For each item, the size of the largest batch that may hold it."
         with np.errstate(divide="ignore"):
             room = np.floor(self.budget / costs)
-        return np.clip(room, self.least, min(self.most or len(costs), len(costs)), out=room).astype(np.int64)
+        return np.clip(room, self.least, self.most or 2**40, out=room).astype(np.int64)
 
     def cut(self, costs: NDArray) -> Ints:
-        return mend_short(bounds_by_room(self.room(costs)), self.least)
+        return mend_short(bounds_by_room(self.room(costs).clip(max=len(costs))), self.least)
 
     def arrange(self, order: Ints, costs: NDArray, mix: Mixer | None) -> Ints:
         room = self.room(costs)
+        np.minimum(room, len(costs), out=room)
         # Items that fill a batch alone, or exceed it with the mates that they must have, stay together at the front
         n_apart = np.count_nonzero(room == 1 if self.least == 1 else costs[order] * self.least > self.budget)
         bounds = np.arange(0, n_apart + self.least, self.least).clip(max=len(order))
@@ -107,23 +121,25 @@ class PaddedBudget(Limit):
             bounds = np.concatenate([bounds[:-1], shared + bounds[-1]])
         return mend_short(bounds, self.least)
 
+    def cut_cells(self, table: LengthTable, order: Ints, cells: Ints) -> Ints:
+        return self.split(table, order, cells)
+
     def split(self, table: LengthTable, order: Ints, bounds: Ints) -> Ints:
-        assert table.sides is not None
-        over = np.flatnonzero(table.padded_costs(order, bounds) > self.budget)
+        too_many = np.diff(bounds) > (self.most or len(order))
+        over = np.flatnonzero((table.padded_costs(order, bounds) > self.budget) | too_many)
         more = [
             start + self._split_one(table, order[start:stop]) for start, stop in zip(bounds[over], bounds[over + 1])
         ]
         return np.unique(np.concatenate([bounds, *more]))
 
     def _split_one(self, table: LengthTable, batch: Ints) -> Ints:
-        bounds = self.cut_shapes(table, batch)
+        bounds = self._fill_in_turn(table, batch)
         size, n_larger = divmod(len(batch), len(bounds) - 1)
         turns = np.arange(len(bounds))
         even = turns * size + np.minimum(turns, n_larger)  # filling each part in turn would leave an item by itself
         return even if (table.padded_costs(batch, even) <= self.budget).all() else bounds
 
-    def cut_shapes(self, table: LengthTable, order: Ints) -> Ints:
-        "As `cut`, by the width of the batch on every ragged axis."
+    def _fill_in_turn(self, table: LengthTable, order: Ints) -> Ints:
         assert table.sides is not None
 
         def fits(sizes: Ints, costs: NDArray) -> NDArray:

@@ -15,10 +15,11 @@ from typing import overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..base.checks import Ints, as_lens, check_count
+from ..base.checks import Ints, as_lens, check_choice, check_count
 from .limits import Limit, Mixer, PackedBudget, PaddedBudget, SizeLimit
 from .order import shuffle_cells, sort_by_cost
-from .select import GOLDEN_STEP, kept_items
+from .select import GOLDEN_STEP, draw_evenly, kept_items
+from .shapes import group_by_shape
 from .table import CostFunc, LengthTable, item_costs
 
 # %% auto #0
@@ -127,6 +128,7 @@ class Batching:
     few_widths: bool = False  # Do costs take few values? Then breaking ties is mixing enough for `mix=None`
     packed: bool = False  # Does the model compute no padding? Then `budget` bounds the sum of the items' costs
     min_bs: int = 1
+    by: str = "length"  # Or `"shape"`, to group by every column of the table
 
     def __post_init__(self) -> None:
         if self.budget is None:
@@ -137,6 +139,7 @@ class Batching:
             check_count("max_bs", self.max_bs)
         if self.mix is not None and not 0 <= self.mix <= 1:
             raise ValueError(f"`mix` runs from 0 (a frozen sort) to 1 (random batches), and got {self.mix!r}.")
+        check_choice("by", self.by, ("length", "shape"))
         check_count("min_bs", self.min_bs)
         if self.min_bs > (most := self.size if self.budget is None else self.max_bs or math.inf):
             raise ValueError(f"`min_bs={self.min_bs}` exceeds the {most} items that `bs` and `max_bs` allow. Lower it.")
@@ -156,7 +159,7 @@ class Batching:
     def room(self, costs: NDArray) -> Ints:
         "For each item, the size of the largest padded batch that may hold it under the budget."
         assert self.budget is not None
-        return PaddedBudget(self.budget, self.max_bs, least=self.min_bs).room(costs)
+        return PaddedBudget(self.budget, self.max_bs, least=self.min_bs).room(costs).clip(max=len(costs))
 
     def warn_over_budget(self, costs: NDArray, describe: Callable[[int], str] = "item {}".format) -> None:
         mates = (self.min_bs - 1) * (costs.min() if self.packed else costs) if self.min_bs > 1 else 0
@@ -182,28 +185,47 @@ class Batching:
         table, order = _as_table(lengths), np.asarray(order, dtype=np.int64)
         return self._split(Plan.at_bounds(order, self.limit.cut(table.costs[order])), table)
 
-    def plan(self, lengths: LengthTable | NDArray, seed: int, epoch: int) -> Plan:
-        "The batches of that epoch, the costliest first. `lengths` may be just the cost of each item."
+    def plan(
+        self,
+        lengths: LengthTable | NDArray,  # Or just the cost of each item
+        seed: int,
+        epoch: int,
+        wgts: NDArray | None = None,  # How often to draw each item, in proportion; `None` takes each once
+    ) -> Plan:
+        "The batches of that epoch, the costliest first."
         if not len(table := _as_table(lengths)):
             return Plan.from_batches([])
-        rng, limit, costs = np.random.default_rng([seed, epoch, 1]), self.limit, table.costs
-        order = self._select(len(table), seed, epoch)
+        rng, limit = np.random.default_rng([seed, epoch, 1]), self.limit
+        order = self._select(len(table), seed, epoch, wgts)
         if self.shuffle and self.mix != 0:
             rng.shuffle(order)  # breaks ties at random
-        order = sort_by_cost(costs, order)
-        bounds = limit.arrange(order, costs, self._mixer(costs, seed, epoch, rng))
-
-        turns = rng.permutation(len(bounds) - 1) if self.shuffle else np.arange(len(bounds) - 1)
-        costliest = limit.work(LengthTable(costs), order, bounds).argmax()
-        plan = Plan.at_bounds(order, bounds)[np.concatenate([[costliest], turns[turns != costliest]])]
+        if self.by == "shape" and table.sides is not None and not isinstance(limit, PackedBudget):
+            bounds = self._arrange_by_shape(order, table, rng)
+            return self._in_turns(order, bounds, limit.work(table, order, bounds), rng)
+        order = sort_by_cost(table.costs, order)
+        bounds = limit.arrange(order, table.costs, self._mixer(table.costs, seed, epoch, rng))
+        plan = self._in_turns(order, bounds, limit.work(LengthTable(table.costs), order, bounds), rng)
         if table.sides is None:
             return plan
         plan = self._split(plan, table)
         return plan[np.roll(np.arange(len(plan)), -limit.work(table, plan.flat(), plan.bounds).argmax())]
 
-    def _select(self, n: int, seed: int, epoch: int) -> Ints:
-        drops = self.drop_last and self.budget is None and n > self.size
-        return kept_items(n, n % self.size if drops else 0, seed, epoch)
+    def _select(self, n: int, seed: int, epoch: int, wgts: NDArray | None) -> Ints:
+        n_dropped = n % self.size if self.drop_last and self.budget is None and n > self.size else 0
+        if wgts is None:
+            return kept_items(n, n_dropped, seed, epoch)
+        return draw_evenly(np.arange(n), wgts, np.random.default_rng([seed, epoch, 2]), n=n - n_dropped)
+
+    def _arrange_by_shape(self, order: Ints, table: LengthTable, rng: np.random.Generator) -> Ints:
+        limit, mix = self.limit, self.mix if self.shuffle else 0
+        least = max(self.min_bs, 1 + self.shuffle)
+        return limit.cut_cells(
+            table, order, group_by_shape(order, table, limit.room, mix, least, None if mix == 0 else rng)
+        )
+
+    def _in_turns(self, order: Ints, bounds: Ints, work: NDArray, rng: np.random.Generator) -> Plan:
+        turns, costliest = rng.permutation(len(work)) if self.shuffle else np.arange(len(work)), work.argmax()
+        return Plan.at_bounds(order, bounds)[np.concatenate([[costliest], turns[turns != costliest]])]
 
     def _mixer(self, costs: NDArray, seed: int, epoch: int, rng: np.random.Generator) -> Mixer | None:
         if not self.shuffle or self.mix == 0 or (self.few_widths and self.mix is None):

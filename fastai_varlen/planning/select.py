@@ -38,9 +38,10 @@ def balance_weights(
     return (classes @ (1 / counts.clip(1)))[kinds]
 
 # %% ../../nbs/planning/select.ipynb #cd72496b
-def draw_evenly(idxs: Ints, weights: NDArray, rng: np.random.Generator) -> Ints:
-    "As many of `idxs` as there are. Each comes as often as its weight asks, rounded up or down at random."
+def draw_evenly(idxs: Ints, weights: NDArray, rng: np.random.Generator, *, n: int | None = None) -> Ints:
+    "`n` of `idxs`, or as many as there are. Each comes as often as its weight asks, rounded up or down at random."
+    n = len(idxs) if n is None else n
     order = np.lexsort((rng.random(len(idxs)), weights))
     edges = np.cumsum(weights[order])
-    marks = (np.arange(len(idxs)) + rng.random()) * edges[-1] / len(idxs)
+    marks = (np.arange(n) + rng.random()) * edges[-1] / n
     return idxs[order[np.searchsorted(edges, marks).clip(max=len(idxs) - 1)]]
