@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from fastai.data.core import TfmdLists
 from fasttransform import Transform, compose_tfms
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints, as_lens
@@ -88,21 +88,24 @@ def checked_lens(lens: Any, name: str) -> Ints:
     return as_lens(lens, name)
 
 
-def lens_of_split(lens: ArrayLike, dataset: Indexable, may_be_whole: bool) -> Ints:
-    "The part of a user's `lens` that is for `dataset`."
-    lens, places = checked_lens(lens, "lens"), source_places(dataset) if may_be_whole else None
-    expected = f"{len(dataset)} items"
+def part_for_split(values: NDArray, dataset: Indexable, may_be_whole: bool, name: str, other_way: str) -> NDArray:
+    "The part of the user's argument `name` that is for `dataset`, if it has a value for each item of the source."
+    places, expected = source_places(dataset) if may_be_whole else None, f"{len(dataset)} items"
     if places is not None:
         size, exact = _source_size(field_lists(dataset)[0])
-        if len(lens) == size or (len(lens) > size and not exact):
-            return lens[np.asarray(places, dtype=np.int64)]
+        if len(values) == size or (len(values) > size and not exact):
+            return values[np.asarray(places, dtype=np.int64)]
         expected = f"{size} items in the splits"
-    if len(lens) != len(dataset):
+    if len(values) != len(dataset):
         raise ValueError(
-            f"`lens` has {len(lens)} values, but there are {expected}. Give one for each of those, "
-            "or `lens=` and `val_lens=` for the two splits, or a `length_func`."
+            f"`{name}` has {len(values)} values, but there are {expected}. Give one for each of those, or {other_way}."
         )
-    return lens
+    return values
+
+
+def lens_of_split(lens: ArrayLike, dataset: Indexable, may_be_whole: bool) -> Ints:
+    other_way = "`lens=` and `val_lens=` for the two splits, or a `length_func`"
+    return part_for_split(checked_lens(lens, "lens"), dataset, may_be_whole, "lens", other_way)
 
 
 def _source_size(field: TfmdLists) -> tuple[int, bool]:

@@ -7,193 +7,153 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
-from fastai.data.load import SkipItemException
-from fasttransform import compose_tfms
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints, check_count
-from ..base.scope import DrawScope, scan
-from ..batch.core import Padded, TensorSteps
+from ..batch.core import Padded
 from ..batch.dicts import DictBatch
 from ..batch.samples import fields_of
-from ..items.columns import SeqColumn
-from ..items.datasets import field_lists, keep_items
+from ..items.datasets import Indexable
 from fastai_varlen.items.sources import (
-    holds_raw_items,
+    LengthFunc,
     lens_after,
-    lens_by_function,
-    lens_from_block,
-    lens_of_split,
-    source_of,
 )
-from .sequence import SequenceDL
+from .epoch_plans import PlanCache
+from .measuring import MeasuredDL
+from .weights import Weights, item_weights, split_weights
 from ..planning.plan import Batching, Plan, warn_unused_bs
-from ..planning.table import LengthTable, item_costs, longest
+from ..planning.table import CostFunc, LengthTable, item_costs, longest
 from ..planning.widths import choose_widths
+from ..tfms.protocol import FieldShaper
 
 # %% auto #0
 __all__ = ['BucketDL']
 
-# %% ../../nbs/loaders/bucket.ipynb #50e8ebe4
-class BucketDL(SequenceDL):
+# %% ../../nbs/loaders/bucket.ipynb #0137d87d
+def _chosen_widths(dl: BucketDL, at: int, shaper: FieldShaper) -> tuple[int, ...]:
+    if isinstance(shaper.dim, tuple):
+        raise ValueError(f"`n_widths` is for one time axis, and {shaper} has several. Give it `multiple_of=`.")
+    widths = shaper.widths(lens_after(dl.after_item.fs, dl.field_lens[at], 0 if dl.training else 1))
+    return choose_widths(widths, dl.n_widths or 1, cost=dl.cost)
+
+
+def _snap_to(dl: BucketDL, widths: dict[int, tuple[int, ...]]) -> None:
+    if widths != (shared := dl.shaper).snap_to:
+        ours = copy.copy(shared)
+        ours.snap_to = widths
+        dl.before_batch.fs = dl.before_batch.fs.map(lambda tfm: ours if tfm is shared else tfm)
+
+
+def _warn_if_over_budget(dl: BucketDL, batch: tuple) -> tuple:
+    "Lengths that the user gave, or that a transform changes without saying so, may be too short."
+    at, shaper = next(iter(dl.input_shapers().items()))
+    data = field.data if isinstance(field := fields_of(batch)[at], Padded) else field
+    if isinstance(data, Tensor | DictBatch) and isinstance(shaper.dim, int) and data.shape[0] >= 2 * dl.min_bs:
+        width = data.width if isinstance(data, DictBatch) else data.shape[shaper.dim + (shaper.dim >= 0)]
+        if data.shape[0] * item_costs(np.array([width]), dl.cost)[0] > dl.budget:
+            warnings.warn(
+                "A batch exceeds the `budget`, since its items are longer than planned. Correct `lens` or "
+                "`length_func`, or give the transform that lengthens them an `out_lens` method.",
+                stacklevel=2,
+            )
+    return batch
+
+# %% ../../nbs/loaders/bucket.ipynb #bcfbce49
+class BucketDL(MeasuredDL):
     "A `TfmdDL` that groups items by length, and pads them unless `before_batch` says otherwise."
 
-    per_dataset = ("lens",)
+    per_dataset = ("lens", "wgts")
+    wgts: Weights | None = None
+    balance, min_bs = False, 1
 
     def __init__(
         self,
-        dataset: Any,  # A fastai or PyTorch dataset, or a list
+        dataset: Indexable,  # A fastai or PyTorch dataset, or a list
         bs: int = 64,  # Items in a batch; unused under a `budget`
         *,
-        lens: Any = None,  # The length of each item, if known
-        length_func: Callable[[Any], int] | None = None,  # The length, from the raw item
+        lens: ArrayLike | None = None,  # The length of each item, if known
+        length_func: LengthFunc | None = None,  # The length, from the raw item
         budget: float | None = None,  # Bound on items × padded width, in the steps that the model sees
         mix: float | None = None,  # From 0, a frozen sort, to 1, random batches; `None` suits the data
         seed: int | None = None,  # `None` takes one from Python's `random`, which `set_seed` governs
         max_bs: int | None = None,  # Bound on items
-        cost: Callable[[Ints], Any] | None = None,  # Rising cost of one item at each width, which the budget then sums
+        min_bs: int = 1,  # The fewest items in a batch, even if that exceeds the `budget`
+        by: str = "length",  # Or `"shape"`, to count the padding of every ragged axis and field
+        wgts: Weights | None = None,  # How often training draws each item, or a function of the raw item
+        balance: bool = False,  # Does training draw every class equally often?
+        cost: CostFunc | None = None,  # Rising cost of one item at each width, which the budget then sums
         n_widths: int | None = None,  # Pad to at most this many widths, as `torch.compile` likes
         **kwargs: Any,  # `with_lens`, and those of `TfmdDL`: `shuffle`, `num_workers`, `before_batch` and so on
     ):
-        self.lens, self.length_func, self.cost = lens, length_func, cost
-        self.budget, self.mix, self.max_bs, self._lens_given = budget, mix, max_bs, lens is not None
+        self.lens, self._lens_given, self.length_func = cast(Ints, lens), lens is not None, length_func
+        self.budget, self.cost, self.mix, self.by = budget, cost, mix, by
+        self.min_bs, self.max_bs, self.wgts, self.balance = min_bs, max_bs, wgts, balance
         self.n_widths, self.widths = n_widths, kwargs.pop("_widths", {})
         if n_widths is not None:
             check_count("n_widths", n_widths)
-        Batching(bs, budget, max_bs, mix=mix)  # checks the settings before any scan
-        if "_lineage" not in kwargs:
+        is_first = "_lineage" not in kwargs
+        Batching(bs, budget, max_bs, mix=mix, min_bs=min_bs if is_first else 1, by=by)  # checks them before any scan
+        if is_first:
             warn_unused_bs(kwargs.get("batch_size") or bs, budget)
         super().__init__(dataset, bs, seed=seed, **kwargs)
         if self.n:
             self.once(("budget", budget), lambda: self.batching.warn_over_budget(self.costs(), self.describe))
+            self.weights()
+        wants_draws = is_first and (wgts is not None or balance)
+        if wants_draws and not self.shuffle and (self.training or "shuffle" not in kwargs):
+            warnings.warn("`wgts` and `balance` are for training, and unused without `shuffle=True`.", stacklevel=2)
 
     def prepare_dataset(self) -> None:
-        if self._lens_given:
-            self.lens = lens_of_split(self.lens, self.dataset, may_be_whole=self.lineage.from_source)
-        self._skip_empty_items()
+        if not (self.wgts is None or callable(self.wgts)):
+            self.wgts = split_weights(self.wgts, self) if self.training else None
         super().prepare_dataset()
-        self._costs: dict[Any, NDArray] = {}
-        self.field_lens = self._measure() if self.n else {}
-        if not self._lens_given:
-            lens = list(self.field_lens.values()) or [np.arange(0)]
-            self.lens = lens[0] if len(lens) == 1 else longest(lens)
+        self._costs: dict[tuple, NDArray] = {}
         if self.n_widths and self.n and not self.widths:
-            self._snap_to({})
-            self.widths = {at: self._choose_widths(at, shaper) for at, shaper in self.input_shapers().items()}
-        self._snap_to(self.widths)
+            _snap_to(self, {})
+            self.widths = {at: _chosen_widths(self, at, shaper) for at, shaper in self.input_shapers().items()}
+        _snap_to(self, self.widths)
 
-    def _choose_widths(self, at: int, shaper: Any) -> tuple[int, ...]:
-        if isinstance(shaper.dim, tuple):
-            raise ValueError(f"`n_widths` is for one time axis, and {shaper} has several. Give it `multiple_of=`.")
-        widths = shaper.widths(lens_after(self.after_item.fs, self.field_lens[at], 0 if self.training else 1))
-        return choose_widths(widths, self.n_widths or 1, cost=self.cost)
+    def _keep_items(self, keep: Ints) -> None:
+        super()._keep_items(keep)
+        if isinstance(self.wgts, np.ndarray):
+            self.wgts = self.wgts[keep]
 
-    def _snap_to(self, widths: dict[int, tuple[int, ...]]) -> None:
-        if widths != (shared := self.shaper).snap_to:
-            ours = copy.copy(shared)
-            ours.snap_to = widths
-            self.before_batch.fs = self.before_batch.fs.map(lambda tfm: ours if tfm is shared else tfm)
-
-    def input_shapers(self) -> dict[int, Any]:
-        "The transform of each field whose length the plan follows."
-        kinds = self.field_kinds()
-        shapers = {at: one for at, one in self.shaper.pick(kinds).items() if not issubclass(kinds[at], TensorSteps)}
-        if not field_lists(self.dataset):  # in a plain sample, the last sequence may be an input too
-            return shapers
-        return {at: one for at, one in shapers.items() if at < (self.shaper.n_inp or 1)} or shapers
-
-    def _block_lens(self, at: int) -> Ints | None:
-        fields = field_lists(self.dataset)
-        if at >= len(fields):
-            return None
-        return self.once(("block", at), lambda: lens_from_block(fields[at], self.dataset, self.describe))
-
-    def _skip_empty_items(self) -> None:
-        for at, source in enumerate(map(source_of, field_lists(self.dataset))):
-            if source is None or not source.skips_empty or self.origin == "clone":
-                continue
-            lens = self.lens if self._lens_given else self._block_lens(at)
-            if lens is None or lens.all():
-                continue
-            names, keep = ", ".join(map(self.describe, np.flatnonzero(lens == 0))), np.flatnonzero(lens)
-            if self.origin == "test":
-                raise ValueError(f"There is nothing to predict from in {names}. Leave out the empty items.")
-            if not len(keep) and self.training:
-                raise ValueError(f"Every training item is empty: {names}. Check the source.")
-            warnings.warn(f"Skipping {len(lens) - len(keep)} empty item(s): {names}.", stacklevel=2)
-            self.dataset, self.n = keep_items(self.dataset, keep), min(self.n, len(keep))
-            self._memo = {key: known if known is None else known[keep] for key, known in self._memo.items()}
-            self.lens = self.lens[keep] if self._lens_given else None
-
-    def _measure(self) -> dict[int, Ints]:
-        "The lengths of each input field, before the transforms that declare `out_lens`."
-        shapers = self.input_shapers()
-        if self._lens_given:
-            return dict.fromkeys(shapers, self.lens[: self.n])
-        if (func := self.length_func) is not None and holds_raw_items(self.dataset):
-            lens = self.once(func, lambda: lens_by_function(func, self.dataset, self.describe))
-            return dict.fromkeys(shapers, lens[: self.n])
-        found = {at: self._stored_lens(at, shaper) for at, shaper in shapers.items()}
-        if unknown := {at: shapers[at] for at, lens in found.items() if lens is None}:
-            key = ("scan", self.n, *((at, shaper.dim) for at, shaper in unknown.items()))
-            found |= self.once(key, lambda: self._scan(unknown))
-        return {at: lens[: self.n] for at, lens in found.items()}
-
-    def _stored_lens(self, at: int, shaper: Any) -> Any:
-        if self.columns and isinstance(column := self.columns[at], SeqColumn):
-            return (
-                shaper.lengths(column.ragged.rows(slice(None)))
-                if shaper.dim != column.ragged.dim
-                else column.ragged.lens
-            )
-        return self._block_lens(at)
-
-    def _scan(self, shapers: dict[int, Any]) -> dict[int, Ints]:
-        # Transforms from the first with `out_lens` on are not run: `costs` asks them instead
-        tfms = list(self.after_item.fs)
-        tfms = tfms[: next((at for at, tfm in enumerate(tfms) if hasattr(tfm, "out_lens")), None)]
-
-        def measure(idx: int) -> dict[int, Any] | None:
-            try:
-                fields = fields_of(compose_tfms(self.create_item(idx), tfms, split_idx=1))
-            except SkipItemException:
-                return None
-            return {at: shaper.outline(fields[at]) for at, shaper in shapers.items()}
-
-        found = list(scan(self.n, measure, self.describe, "Measuring lengths"))
-        usual = next(outlines for outlines in found if outlines is not None)  # stands in for the skipped items
-        with DrawScope(0, 0, np.arange(self.n), self.describe):
-            return {at: one.outline_lens([(item or usual)[at] for item in found]) for at, one in shapers.items()}
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "wgts":  # the cache of plans notices only simple settings
+            self._plans = PlanCache()
 
     @property
     def batching(self) -> Batching:
-        return Batching(self.bs, self.budget, self.max_bs, self.shuffle, self.mix, self.drop_last, bool(self.widths))
+        limits = self.bs, self.budget, self.max_bs
+        min_bs = min(self.min_bs, self.max_bs or self.min_bs, self.min_bs if self.budget else self.bs)
+        return Batching(*limits, self.shuffle, self.mix, self.drop_last, bool(self.widths), min_bs=min_bs, by=self.by)
 
-    def field_widths(self) -> list[Ints]:
-        "For each input field, the width that the model sees for each item by itself, after every transform."
-        split_idx, widths = 0 if self.training else 1, []
-        for at, shaper in self.input_shapers().items():
-            lens = lens_after(self.after_item.fs, self.field_lens[at], split_idx)
-            if (lens.ndim > 1) == isinstance(shaper.dim, tuple):  # or else the user gave areas
-                lens = shaper.widths(lens)
-            widths.append(lens_after(self.after_batch.fs, lens, split_idx))
-        return widths
+    def weights(self) -> NDArray | None:
+        "How often an epoch draws each item, in proportion, or `None` if it takes each once."
+        return item_weights(self, self.wgts, self.balance) if self.shuffle and self.training else None
 
     def costs(self) -> NDArray:
         "What each item counts for in the budget."
-        key = (self.training, self.cost, len(self.after_item.fs), len(self.after_batch.fs))
+        key = (self.training, self.cost, self.by, len(self.after_item.fs), len(self.after_batch.fs))
         if key not in self._costs:
-            self._costs[key] = item_costs(longest(self.field_widths()), self.cost)
+            by_shape = self.by == "shape"
+            self._costs[key] = (
+                self.length_table().costs if by_shape else item_costs(longest(self.field_widths()), self.cost)
+            )
         return self._costs[key]
 
-    def length_table(self) -> LengthTable:
-        "What the plan knows of the items."
-        return LengthTable(self.costs(), self.field_widths()[0] if self.lens.ndim > 1 else None, cost=self.cost)
+    def length_table(self, by: str | None = None) -> LengthTable:
+        "What a plan by length or by shape knows of the items."
+        if (by or self.by) == "shape":
+            return LengthTable.of_shapes(self.part_widths(), self.cost)
+        costs = self.costs() if self.by == "length" else item_costs(longest(self.field_widths()), self.cost)
+        return LengthTable(costs, self.field_widths()[0] if self.lens.ndim > 1 else None, cost=self.cost)
 
     def batch_costs(self, plan: Plan) -> NDArray:
         return self.batching.batch_costs(plan, self.length_table())
@@ -203,31 +163,18 @@ class BucketDL(SequenceDL):
 
     def plan_with(self, batching: Batching, epoch: int) -> Plan:
         "The plan under other settings, for comparing them."
-        return batching.plan(self.length_table(), self.seed, epoch)
+        return batching.plan(self.length_table(batching.by), self.seed, epoch, self.weights())
 
     def cut(self, order: Ints) -> Plan:
         return self.batching.cut(order, self.length_table())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator:
         measured = self.in_memory and not (self._lens_given or self.length_func)
         if self.budget is None or self.one_ordered_batch or measured or not self.n:
             return super().__iter__()
-        return (self._warn_if_over_budget(batch) for batch in super().__iter__())
+        return (_warn_if_over_budget(self, batch) for batch in super().__iter__())
 
-    def _warn_if_over_budget(self, batch: Any) -> Any:
-        at, shaper = next(iter(self.input_shapers().items()))
-        data = field.data if isinstance(field := fields_of(batch)[at], Padded) else field
-        if isinstance(data, Tensor | DictBatch) and isinstance(shaper.dim, int) and data.shape[0] > 1:
-            width = data.width if isinstance(data, DictBatch) else data.shape[shaper.dim + (shaper.dim >= 0)]
-            if data.shape[0] * item_costs(np.array([width]), self.cost)[0] > self.budget:
-                warnings.warn(
-                    "A batch exceeds the `budget`, since its items are longer than planned. Correct `lens` or "
-                    "`length_func`, or give the transform that lengthens them an `out_lens` method.",
-                    stacklevel=2,
-                )
-        return batch
-
-    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+    def new(self, dataset: Indexable | None = None, cls: type | None = None, **kwargs: Any) -> Any:
         buckets = cls is None or issubclass(cls, BucketDL)
         if buckets and kwargs.get("bs", self.bs) != self.bs:
             warn_unused_bs(kwargs["bs"], kwargs.get("budget", self.budget))

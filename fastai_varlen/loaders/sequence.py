@@ -5,45 +5,44 @@
 # %% ../../nbs/loaders/sequence.ipynb #50a760fb
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from fastai.data.load import SkipItemException
-from fastai.data.transforms import ToTensor
 from fastai.torch_core import to_cpu
 from fastcore.basics import detuplify, getcallable
-from fasttransform import Pipeline, Transform, compose_tfms, retain_types
+from fastcore.foundation import L
+from fasttransform import Pipeline, Transform, retain_types
+from matplotlib.axes import Axes
 from torch import Tensor
 
-from ..base.checks import Ints
-from ..base.scope import load_named
 from ..batch.core import Padded, TensorLens
 from ..batch.dicts import DictBatch, DictItem, DictList, split_batch
-from ..batch.keys import is_dict
-from ..batch.samples import columns_of, fields_of, has_fields, like_sample
+from ..batch.samples import fields_of
 from ..batch.show import as_drawable
-from ..items.caching import dataset_columns
-from ..items.columns import LiveColumn
-from ..items.datasets import field_lists
+from ..items.datasets import Indexable, field_lists
 from ..items.sources import source_of
-from .planned import PlannedDL
+from .collating import CollatingDL
 from .view import Viewing
-from ..tfms.batchwise import run_beside_lens, with_lens_of, without_lens
+from ..tfms.batchwise import run_beside_lens
 from ..tfms.router import ShapeFields, is_text_padder, with_shape_fields
 
 # %% auto #0
 __all__ = ['SequenceDL']
 
 # %% ../../nbs/loaders/sequence.ipynb #e205adba
-def _data_types(types: Any) -> Any:
-    "fastai's record of a batch's types, with each `Padded` replaced by the type of its data."
+Types = type | dict[type, list]  # fastai's record of the types in a batch
+
+
+def _data_types(types: Types) -> Types:
+    "`types`, with each `Padded` replaced by the type of its data."
     if not isinstance(types, dict):
         return types
     ((outer, inner),) = types.items()
     return inner[0] if issubclass(outer, Padded) else {outer: [_data_types(one) for one in inner]}
 
 
-def _retain(field: Any, types: Any) -> Any:
+def _retain(field: Any, types: Types | None) -> Any:
     if isinstance(field, TensorLens | DictItem):
         raise TypeError("fastai took this batch's input apart. Add `VarLenCallback()` to the learner.")
     if types is DictBatch or isinstance(field, DictBatch | DictList):
@@ -53,12 +52,12 @@ def _retain(field: Any, types: Any) -> Any:
     return retain_types(field, typs=types)
 
 # %% ../../nbs/loaders/sequence.ipynb #d568a52c
-class SequenceDL(PlannedDL):
+class SequenceDL(CollatingDL):
     "A `PlannedDL` that makes sequences rectangular: with their block's transform, or the user's, or `PadBatch`."
 
     def __init__(
         self,
-        dataset: Any,  # A fastai or PyTorch dataset, or a list
+        dataset: Indexable,  # A fastai or PyTorch dataset, or a list
         bs: int = 64,  # Items in a batch
         *,
         with_lens: bool = False,  # Put a `Padded` in each input slot, whatever the transforms say?
@@ -67,115 +66,6 @@ class SequenceDL(PlannedDL):
         self.with_lens = with_lens
         kwargs["before_batch"] = with_shape_fields(kwargs.get("before_batch"), dataset)
         super().__init__(dataset, bs, **kwargs)
-
-    def prepare_dataset(self) -> None:
-        self.columns = self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
-        if self.shaper.n_inp is None and self.n:
-            self.shaper.n_inp = max(len(self.field_kinds()) - 1, 1)
-        for shaper in self.shaper.overrides if self.n and self.lineage.from_source else ():
-            if not shaper.places(self.field_kinds()):
-                raise ValueError(
-                    f"{shaper} picks none of a sample's {len(self.field_kinds())} fields, which count from 0."
-                )
-
-    @property
-    def shaper(self) -> ShapeFields:
-        return next(tfm for tfm in self.before_batch.fs if isinstance(tfm, ShapeFields))
-
-    def field_kinds(self) -> list[type]:
-        "The type of each field of a sample, after the item transforms."
-
-        def probe() -> list[type]:
-            self.before_iter()
-            for idx in range(self.n):
-                if (sample := load_named(self.do_item, idx, self.describe)) is not None:
-                    return [type(field) for field in fields_of(sample)]
-            raise ValueError("The item transforms skip every item, so there is nothing to batch.")
-
-        return self.once("kinds", probe)
-
-    def _has_item_tfms(self) -> bool:
-        "`ToTensor`, which every block adds, has nothing to do for tensors."
-        split_idx = self.after_item.split_idx
-        return any(type(tfm) is not ToTensor and tfm.split_idx in (None, split_idx) for tfm in self.after_item.fs)
-
-    def _is_stock(self, *methods: str) -> bool:
-        "Has neither a subclass nor an argument replaced one of those methods?"
-        return all(getattr(getattr(self, name), "__func__", None) is getattr(SequenceDL, name) for name in methods)
-
-    @property
-    def in_memory(self) -> bool:
-        if any(type(tfm) is not ToTensor for tfm in self.after_item.fs) or not self._is_stock("create_item", "do_item"):
-            return False
-        if self.columns:
-            return not any(isinstance(column, LiveColumn) for column in self.columns)
-        return isinstance(getattr(self.dataset, "source", None), list | tuple)
-
-    def _lens_for(self) -> int:
-        "How many leading fields get their lengths."
-        if self.viewing.lens and not self.lens_asked:
-            return len(self.field_kinds())  # the callback unpads targets too
-        wanted = self.with_lens or any(getattr(tfm, "needs_lens", False) for tfm in self.after_batch.fs)
-        return (self.shaper.n_inp or 1) if wanted else 0
-
-    def create_item(self, idx: int | None) -> Any:
-        idx = idx or 0
-        return tuple([column.item(idx) for column in self.columns]) if self.columns else self.dataset[idx]
-
-    def do_item(self, idx: int | None) -> Any:
-        try:
-            sample = self.create_item(idx)
-            if not self._has_item_tfms() and all(isinstance(field, Tensor) for field in fields_of(sample)):
-                return sample
-            return self.after_item(sample)
-        except SkipItemException:
-            return None
-
-    def fetch(self, idxs: Ints) -> Any:
-        stored = self.columns and not any(isinstance(column, LiveColumn) for column in self.columns)
-        per_item = self._has_item_tfms() or len(self.before_batch.fs) > 1
-        if not stored or per_item or not self._is_stock("create_item", "do_item", "do_batch", "create_batch"):
-            return super().fetch(idxs)
-        columns, kinds = [column.take(idxs) for column in self.columns], [column.kind for column in self.columns]
-        return tuple(self.shaper.collate_columns(columns, kinds, self.training, self._lens_for()))
-
-    def do_batch(self, samples: Any) -> Any:
-        tfms, lens_for, split_idx = list(self.before_batch.fs), self._lens_for(), self.before_batch.split_idx
-        shaper, at = self.shaper, tfms.index(self.shaper)
-        replaces_text_pad = lens_for or shaper.overrides
-        before = [tfm for tfm in tfms[:at] if not (replaces_text_pad and is_text_padder(tfm))]
-        samples = compose_tfms(samples, before, split_idx=split_idx)
-        if not tfms[at + 1 :] and self._is_stock("create_batch"):
-            return self._collate(samples, lens_for)
-        shaped = shaper(samples, 0 if self.training else 1, lens_for if self.lens_asked else 0)
-        shaped = list(compose_tfms(shaped, tfms[at + 1 :], split_idx=split_idx))
-        batch = self.retain(self.create_batch(shaped), shaped)
-        if self.lens_asked or not lens_for:
-            return batch
-        return with_lens_of(self._collate(samples, lens_for), batch, "before_batch", needed=not self.viewing.lens)
-
-    def _collate(self, samples: Any, lens_for: int) -> Any:
-        columns = columns_of(samples)
-        fields = self.shaper.collate_columns(columns, [type(one[0]) for one in columns], self.training, lens_for)
-        return (
-            tuple(fields)
-            if isinstance(samples[0], list) and has_fields(samples[0])
-            else like_sample(samples[0], fields)
-        )
-
-    def create_batch(self, samples: Any) -> Any:
-        if not any(map(is_dict, fields_of(samples[0]))):
-            return super().create_batch(samples)
-        return self.shaper.stack(samples)
-
-    @property
-    def lens_asked(self) -> bool:
-        "Did the user ask for lengths, and so expect a `Padded`?"
-        return bool(self.with_lens) or self.shaper.with_lens
-
-    def transform_batch(self, batch: Any) -> Any:
-        batch = run_beside_lens(self.after_batch.fs, batch, self.after_batch.split_idx, self.lens_asked)
-        return batch if self.viewing.lens or self.lens_asked else without_lens(batch)
 
     def decode(self, b: Any) -> Any:
         tfms = list(reversed(self.after_batch.fs))
@@ -208,7 +98,7 @@ class SequenceDL(PlannedDL):
             return tfms
         return [*tfms, ShapeFields(ours.blocks, (), ours.default, ours.n_inp)]
 
-    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+    def new(self, dataset: Indexable | None = None, cls: type | None = None, **kwargs: Any) -> Any:
         if "before_batch" in kwargs and not self.lineage_of(dataset, kwargs).from_source:
             kwargs["before_batch"] = self._keeping_shapers(kwargs["before_batch"])
         return super().new(dataset, cls, **kwargs)
@@ -226,19 +116,19 @@ class SequenceDL(PlannedDL):
         (types,) = self._types.values()
         return tuple(_retain(field, types[at] if at < len(types) else None) for at, field in enumerate(batch))
 
-    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> Any:
+    def _decode_batch(self, b: Any, max_n: int = 9, full: bool = True) -> L:
         if not any(isinstance(field, DictBatch | DictList) for field in fields_of(b)):
             return super()._decode_batch(b, max_n, full).map(self._with_axes)
         samples = split_batch(b, max_n).map(self.before_batch.decode).map(self.after_item.decode)
         return samples.map(getcallable(self.dataset, "decode"), full=full)
 
-    def _with_axes(self, sample: Any) -> Any:
+    def _with_axes(self, sample: tuple) -> tuple:
         for source, field in zip(map(source_of, field_lists(self.dataset)), fields_of(sample)):
             if source is not None:
                 source.with_axes(field)
         return sample
 
-    def _pre_show_batch(self, b: Any, max_n: int = 9) -> tuple[Any, Any, Any]:
+    def _pre_show_batch(self, b: Any, max_n: int = 9) -> tuple:
         bare = isinstance(b, Tensor | Padded | DictBatch)
         batch = (self.decode(b),) if bare else self.decode(b)
         samples = self._decode_batch(batch, max_n, full=False)
@@ -249,7 +139,7 @@ class SequenceDL(PlannedDL):
         self,
         b: Any = None,  # `None` shows items without their padding: random ones if the loader shuffles
         max_n: int = 9,  # Most items to show
-        ctxs: Any = None,  # Axes to draw on
+        ctxs: Sequence[Axes] | None = None,  # Axes to draw on
         show: bool = True,  # Draw, rather than return what would be drawn?
         unique: bool = False,  # Show one item several times, to see its augmentations?
         **kwargs: Any,

@@ -6,14 +6,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..base.checks import Ints
 
 # %% auto #0
-__all__ = ['kept_items', 'balance_weights', 'draw_evenly']
+__all__ = ['kept_items', 'balance_weights', 'class_weights', 'as_weights', 'draw_evenly']
 
 # %% ../../nbs/planning/select.ipynb #963c3bf0
 GOLDEN_STEP = 0.382  # Multiples of it spread evenly over [0, 1), which random steps do not
@@ -37,10 +38,43 @@ def balance_weights(
     counts = np.bincount(kinds, minlength=len(classes)) @ classes
     return (classes @ (1 / counts.clip(1)))[kinds]
 
+# %% ../../nbs/planning/select.ipynb #b54c75bd
+def class_weights(
+    classes: NDArray,  # A code for each item, or `(items, classes)` of flags
+    weights: NDArray | None = None,  # Divide each class's share; `None` divides it equally
+) -> NDArray:
+    "As `balance_weights`, from each item's own class or labels."
+    weights = np.ones(len(classes)) if weights is None else weights
+    if classes.ndim == 1:
+        return weights / np.bincount(classes, weights).clip(1e-300)[classes]
+    classes = np.column_stack([classes, ~classes.any(1)])
+    totals = weights @ classes
+    return weights * (classes @ np.divide(1, totals, out=np.zeros_like(totals), where=totals > 0))
+
+# %% ../../nbs/planning/select.ipynb #6b27474b
+def as_weights(
+    wgts: ArrayLike,
+    n: int | None = None,  # How many there must be
+    describe: Callable[[int], str] = "item {}".format,
+) -> NDArray:
+    "`wgts` as an array of floats, or an error that names the first bad item."
+    fix = "Give one finite number, 0 or more, for each item."
+    try:
+        weights = np.asarray(wgts.cpu() if hasattr(wgts, "cpu") else wgts, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`wgts` is not a list of numbers ({error}). {fix}") from error
+    if weights.ndim != 1 or n not in (None, len(weights)):
+        raise ValueError(f"`wgts` has shape {weights.shape}{'' if n is None else f', for {n} items'}. {fix}")
+    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+        raise ValueError(f"`wgts` is {weights[bad[0]]} for {describe(int(bad[0]))}. {fix}")
+    return weights
+
 # %% ../../nbs/planning/select.ipynb #cd72496b
 def draw_evenly(idxs: Ints, weights: NDArray, rng: np.random.Generator, *, n: int | None = None) -> Ints:
     "`n` of `idxs`, or as many as there are. Each comes as often as its weight asks, rounded up or down at random."
     n = len(idxs) if n is None else n
+    if not weights.any():
+        raise ValueError("Every training item has a weight of 0, so there is nothing to draw. Check `wgts`.")
     order = np.lexsort((rng.random(len(idxs)), weights))
     edges = np.cumsum(weights[order])
     marks = (np.arange(n) + rng.random()) * edges[-1] / n
