@@ -41,8 +41,8 @@ _MAX_LABELS = 20_000  # Enough to judge what length tells about the label
 def _labels(dl: BucketDL, idxs: NDArray) -> NDArray | None:
     "The class or the number of each item in `idxs`, if that takes no loading of inputs."
     at, fields = dl.shaper.n_inp or 1, field_lists(dl.dataset)
-    if at < len(dl.columns) and isinstance(dl.columns[at], LabelColumn):
-        labels = dl.columns[at].labels[idxs]
+    if at < len(dl.columns) and isinstance(column := dl.columns[at], LabelColumn):
+        labels = column.labels[idxs]
     elif at < len(fields) and type(fields[at].tfms.fs[-1]) in (Categorize, RegressionSetup):
         labels = [fields[at][idx].tolist() for idx in idxs.tolist()]
     elif not fields and dl.in_memory and at < len(dl.field_kinds()):
