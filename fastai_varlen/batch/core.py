@@ -6,21 +6,31 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 from fastai.torch_core import TensorBase
 from fastcore.basics import fastuple
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from ..base.protocols import ChangesLens
 from .drawing import draw_seq, draw_steps
 
 # %% auto #0
-__all__ = ['IGNORE_INDEX', 'TensorSeq', 'TensorSteps', 'TensorTranscript', 'TensorLens', 'lens_to_mask', 'Padded']
+__all__ = ['IGNORE_INDEX', 'TensorSeq', 'TensorSteps', 'TensorTranscript', 'TensorLens', 'lens_to_mask', 'Carrier', 'Padded',
+           'Extent']
 
 # %% ../../nbs/batch/core.ipynb #7313991b
 Dim = int | tuple[int, ...]
+
+
+Device = torch.device | str | int
 
 
 def plain(x: Tensor) -> Tensor:
@@ -33,7 +43,7 @@ class TensorSeq(TensorBase):
 
     time_dim: Dim = -1  # Only for plots: transforms are told the axis
 
-    def show(self, ctx: Any = None, **kwargs: Any) -> Any:
+    def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes:
         "Draw a line per channel, or an image if there are many."
         return draw_seq(plain(self), self.time_dim, ctx, **kwargs)
 
@@ -43,7 +53,7 @@ class TensorSteps(TensorSeq):
 
     time_dim = 0
 
-    def show(self, ctx: Any = None, **kwargs: Any) -> Any:
+    def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes:
         "Draw the values as dashed lines, on top of the input's."
         return draw_steps(plain(self), ctx, **kwargs)
 
@@ -57,6 +67,34 @@ IGNORE_INDEX = -100
 # %% ../../nbs/batch/core.ipynb #910b53ae
 class TensorLens(TensorBase):
     "The true length of each item in a batch, as integers."
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        return remember_host(super().to(*args, **kwargs), known_on_host(self))
+
+# %% ../../nbs/batch/core.ipynb #e5a37a32
+_ON_HOST = WeakIdKeyDictionary()  # By identity: fastai would copy an attribute onto every result, slices included
+
+
+def known_on_host(lens: Tensor) -> Tensor | None:
+    "`lens` on the CPU, if that needs no wait for the device."
+    return plain(lens) if lens.is_cpu else _ON_HOST.get(lens)
+
+
+def remember_host(lens: Tensor, host: Tensor | None) -> Tensor:
+    if host is not None and not lens.is_cpu:
+        _ON_HOST[lens] = host
+    return lens
+
+
+def on_host(lens: Tensor) -> Tensor:
+    "`lens` as a plain tensor on the CPU."
+    return plain(lens).cpu() if (host := known_on_host(lens)) is None else host
+
+
+def lens_as(lens: Tensor, kind: type[Tensor] = Tensor, device: Device | None = None) -> Tensor:
+    "`lens` as that type and on that device, with the host's copy still known."
+    moved = plain(lens) if device is None else plain(lens).to(device, non_blocking=lens.is_cpu)
+    return remember_host(moved if kind is Tensor else moved.as_subclass(kind), known_on_host(lens))
 
 # %% ../../nbs/batch/core.ipynb #f486ceaa
 def lens_to_mask(
@@ -78,15 +116,49 @@ def lens_to_mask(
     return (steps if side == "right" else steps.flip(0)) < lens[:, None]
 
 # %% ../../nbs/batch/core.ipynb #55b5e798
-def real_part(x: Any, lens: Any, dim: Dim, side: str = "right") -> Any:
+def real_part(x: Tensor, lens: int | list[int], dim: Dim, side: str = "right") -> Tensor:
     "One padded item, cut back to its length."
     window = [slice(None)] * x.ndim
     for axis, n in zip(dim if isinstance(dim, tuple) else (dim,), lens if isinstance(lens, list) else [lens]):
         window[axis] = slice(0, n) if side == "right" else slice(x.shape[axis] - n, None)
     return x[tuple(window)]
 
+# %% ../../nbs/batch/core.ipynb #95c58d10
+class Carrier:
+    "A field of a batch that knows the length of each item: a `Padded` or a `DictBatch`."
+
+    __slots__ = ()
+
+    @property
+    def extent(self) -> Extent:
+        "Where its real steps are."
+        raise NotImplementedError
+
+    def unpad(self) -> list:
+        "The items, each cut back to its length."
+        raise NotImplementedError
+
+    def take(self, rows: Sequence[int]) -> Self:
+        "Those items, padded no further than the longest of them. The batch's longest item keeps its full width."
+        raise NotImplementedError
+
+    def to(self, device: Device) -> Self:
+        raise NotImplementedError
+
+    def pin_memory(self) -> Self:
+        raise NotImplementedError
+
+# %% ../../nbs/batch/core.ipynb #7b6ff5d7
+def take_rows(data: Tensor, rows: Sequence[int], lens: Tensor, axes: Sequence[int], side: str) -> Tensor:
+    "`Carrier.take` for one padded tensor, whose `lens` on the host have a column for each of its ragged `axes`."
+    lens = lens.reshape(len(lens), -1)
+    for axis, ours, longest in zip(axes, lens[list(rows)].amax(0).clamp(min=1).tolist(), lens.amax(0).tolist()):
+        if ours < longest:
+            data = data.narrow(axis, 0 if side == "right" else data.shape[axis] - ours, ours)
+    return data.index_select(0, torch.tensor(rows).to(data.device, non_blocking=True))
+
 # %% ../../nbs/batch/core.ipynb #4a553e14
-class Padded(fastuple):
+class Padded(fastuple, Carrier):
     "A padded batch and its true lengths: the pair `(data, lens)`, which also knows the axis and the side."
 
     # fastai rebuilds tuples from their type and elements alone, so each axis and side has a subclass of its own
@@ -95,13 +167,13 @@ class Padded(fastuple):
 
     @staticmethod
     def create(
-        data: Any,  # The padded batch, or one item of it
-        lens: Any,  # The true lengths
+        data: Tensor,  # The padded batch, or one item of it
+        lens: Tensor | ArrayLike,  # The true lengths
         dim: Dim = -1,  # The time axis of one item
         side: str = "right",  # Where the padding is
     ) -> Padded:
         "A `Padded` for that axis and side."
-        return _padded_type(dim, side)((data, plain(torch.as_tensor(lens)).as_subclass(TensorLens)))
+        return _padded_type(dim, side)((data, lens_as(torch.as_tensor(lens), TensorLens)))
 
     @property
     def data(self) -> Tensor:
@@ -134,7 +206,22 @@ class Padded(fastuple):
 
     def unpad(self) -> list[Tensor]:
         "The items, each cut back to its length."
-        return [real_part(row, n, self.dim, self.side) for row, n in zip(self.data, self.lens.tolist())]
+        return [real_part(row, n, self.dim, self.side) for row, n in zip(self.data, on_host(self.lens).tolist())]
+
+    @property
+    def extent(self) -> Extent:
+        return Extent(on_host(self.lens), self.dim, self.side, tuple(self.data.shape[dim] for dim in self.batch_dims))
+
+    def take(self, rows: Sequence[int]) -> Self:
+        lens = on_host(self.lens)
+        data = take_rows(self.data, rows, lens, self.batch_dims, self.side)
+        return type(self)((data, lens_as(lens[list(rows)], type(self.lens), data.device)))
+
+    def to(self, device: Device) -> Self:
+        return type(self)((self.data.to(device), lens_as(self.lens, type(self.lens), device)))
+
+    def pin_memory(self) -> Self:
+        return type(self)((self.data.pin_memory(), self.lens.pin_memory()))
 
 # %% ../../nbs/batch/core.ipynb #7c58745a
 @cache
@@ -145,9 +232,42 @@ def _padded_type(dim: Dim, side: str) -> type[Padded]:
     return type(f"Padded_{axes}_{side}", (Padded,), {"dim": dim, "side": side, "__module__": __name__})
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> type[Padded]:
     # Lets pickle find a subclass of `Padded` in a process that has not made it yet
     if not (parts := re.fullmatch(r"Padded_((?:m?\d+_)+)(left|right)", name)):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     dims = tuple(int(axis.replace("m", "-")) for axis in parts[1].split("_")[:-1])
     return _padded_type(dims if len(dims) > 1 else dims[0], parts[2])
+
+# %% ../../nbs/batch/core.ipynb #3b120268
+@dataclass
+class Extent:
+    "Where the real steps of one padded field are."
+
+    lens: Tensor  # On the CPU
+    dim: Dim  # The time axis of one item
+    side: str
+    widths: tuple[int, ...]
+
+    @classmethod
+    def of(cls, field: Carrier) -> Extent:
+        return field.extent
+
+    def after(self, model: object) -> Extent:
+        "The extent of what `model` makes of this field."
+        if not isinstance(model, ChangesLens):
+            return self
+        widths = model.out_lens(self.lens.new_tensor(self.widths))
+        return Extent(model.out_lens(self.lens), self.dim, self.side, tuple(widths.tolist()))
+
+    def on(self, data: object, dims: Sequence[Dim]) -> Padded | None:
+        "`data` with these lengths, on the first of `dims` where it has this width."
+        if not isinstance(data, Tensor):
+            return None
+        for dim in dims:
+            axes = dim if isinstance(dim, tuple) else (dim,)
+            if all(-data.ndim < axis < data.ndim - 1 for axis in axes):
+                padded = Padded.create(data, self.lens, dim, self.side)
+                if tuple(data.shape[axis] for axis in padded.batch_dims) == self.widths:
+                    return padded
+        return None

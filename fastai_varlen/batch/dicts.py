@@ -5,7 +5,7 @@
 # %% ../../nbs/batch/dicts.ipynb #4c37fb9f
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from fastai.torch_core import batch_to_samples
 from fastcore.foundation import L
 from torch import Tensor
 
-from .core import lens_to_mask, real_part
+from .core import Carrier, Device, Extent, lens_to_mask, real_part, take_rows
 from .forms import jagged
 from .keys import Key, KeyPath, Keys, as_key, as_path, as_tree, leaves
 from .seqlist import gathered
@@ -28,7 +28,7 @@ class DictItem(dict):
 
     origin: type = dict  # Or the TensorDict or tensorclass that it was made from
 
-    def set_meta(self, other: Any, as_copy: bool = False) -> None:
+    def set_meta(self, other: object, as_copy: bool = False) -> None:
         "fastai calls this on the plain dict that a transform returns, once it has given it this type."
         self.origin = getattr(other, "origin", dict)
 
@@ -54,6 +54,17 @@ def _column(values: Sequence[Any], path: KeyPath) -> Any:
     return gathered(values) if all(isinstance(value, Tensor) for value in values) else list(values)
 
 
+def _take_entry(entry: Tensor | list, rows: Sequence[int], lens: list[int] | None, padded: bool, side: str) -> object:
+    if not isinstance(entry, Tensor):
+        return [entry[row] for row in rows]
+    if lens is None:
+        return entry[list(rows)]
+    if padded:
+        return take_rows(entry, rows, torch.tensor(lens), [1], side)
+    items = entry.split(lens)
+    return torch.cat([items[row] for row in rows])
+
+
 class JoinsAsItems:
     "fastai gathers batches with `torch.cat`, which gives a `DictList` for these."
 
@@ -61,7 +72,7 @@ class JoinsAsItems:
         raise NotImplementedError
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Callable, types: object, args: tuple = (), kwargs: object = None) -> DictList:
         return DictList([item for batch in args[0] for item in batch.unpad()]) if func is torch.cat else NotImplemented
 
 
@@ -76,7 +87,7 @@ class DictBatches(JoinsAsItems):
 
 # %% ../../nbs/batch/dicts.ipynb #9ffc3706
 @dataclass(eq=False, repr=False)
-class DictBatch(JoinsAsItems):
+class DictBatch(JoinsAsItems, Carrier):
     "A batch of dicts. Index it by key, as you would the result of `collate`."
 
     entries: dict[KeyPath, Any]  # A nested entry is held as flat values
@@ -86,9 +97,9 @@ class DictBatch(JoinsAsItems):
     width: int
     side: str = "right"
     origin: type = dict
-    _tree: Any = field(default=None, init=False)
+    _tree: dict[str, Any] | None = field(default=None, init=False)
 
-    def to_dict(self) -> dict[Any, Any]:
+    def to_dict(self) -> dict[str, Any]:
         "A plain dict, with the masks and the jagged tensors."
         entries = self.entries | {path: jagged(self.entries[path], self.entry_lens[path]) for path in self.named.nested}
         if self.named.mask is not None:
@@ -99,12 +110,12 @@ class DictBatch(JoinsAsItems):
         return torch.tensor(self.entry_lens[path], device=self.entries[path].device)
 
     @property
-    def lens(self) -> dict[Any, Any]:
+    def lens(self) -> dict[str, Any]:
         "The lengths of each ragged entry, by key."
         return as_tree({path: self._lens_of(path) for path in self.entry_lens})
 
     @property
-    def mask(self) -> dict[Any, Any]:
+    def mask(self) -> dict[str, Any]:
         "The mask of each padded entry, by key."
         widths = {path: self.entries[path].shape[1] for path in self.named.pad}
         return as_tree({path: lens_to_mask(self._lens_of(path), width, self.side) for path, width in widths.items()})
@@ -147,7 +158,21 @@ class DictBatch(JoinsAsItems):
     def _map(self, func: Callable[[Tensor], Tensor]) -> DictBatch:
         return replace(self, entries={k: func(v) if isinstance(v, Tensor) else v for k, v in self.entries.items()})
 
-    def to(self, device: Any) -> DictBatch:
+    @property
+    def extent(self) -> Extent:
+        return Extent(torch.tensor(self.item_lens), 0, self.side, (self.width,))
+
+    def take(self, rows: Sequence[int]) -> DictBatch:
+        entries = {
+            path: _take_entry(entry, rows, self.entry_lens.get(path), path in self.named.pad, self.side)
+            for path, entry in self.entries.items()
+        }
+        lens = {path: [lens[row] for row in rows] for path, lens in self.entry_lens.items()}
+        item_lens = [self.item_lens[row] for row in rows]
+        width = self.width if max(item_lens) == max(self.item_lens) else max(*item_lens, 1)
+        return replace(self, entries=entries, entry_lens=lens, item_lens=item_lens, width=width)
+
+    def to(self, device: Device) -> DictBatch:
         return self._map(lambda entry: entry.to(device))
 
     def pin_memory(self) -> DictBatch:
@@ -159,7 +184,7 @@ class DictBatch(JoinsAsItems):
         entries = {path: entry[: stops.get(path, n)] for path, entry in self.entries.items()}
         return replace(self, entries=entries, entry_lens=lens, item_lens=self.item_lens[:n])
 
-    def _as_read(self) -> dict[Any, Any]:
+    def _as_read(self) -> dict[str, Any]:
         self._tree = self.to_dict() if self._tree is None else self._tree
         return self._tree
 
@@ -173,23 +198,23 @@ class DictBatch(JoinsAsItems):
             found = found[part]
         return found
 
-    def keys(self) -> Any:
+    def keys(self) -> KeysView[str]:
         return self._as_read().keys()
 
-    def values(self) -> Any:
+    def values(self) -> ValuesView:
         return self._as_read().values()
 
-    def items(self) -> Any:
+    def items(self) -> ItemsView:
         return self._as_read().items()
 
-    def get(self, key: Any, default: Any = None) -> Any:
+    def get(self, key: str, default: object = None) -> Any:
         return self._as_read().get(key, default)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
 
     def __repr__(self) -> str:
-        def shape(path: KeyPath, entry: Any) -> str:
+        def shape(path: KeyPath, entry: object) -> str:
             if not isinstance(entry, Tensor):
                 return "list"
             sizes = [self.shape[0], "jagged", *entry.shape[1:]] if path in self.named.nested else entry.shape
@@ -198,7 +223,7 @@ class DictBatch(JoinsAsItems):
         return f"DictBatch({', '.join(f'{as_key(k)!r}: {shape(k, v)}' for k, v in self.entries.items())})"
 
 # %% ../../nbs/batch/dicts.ipynb #4edf8ac5
-def move_dicts(batch: Any, device: Any) -> Any:
+def move_dicts(batch: Any, device: Device) -> Any:
     "`batch` with each `DictBatch` on `device`: fastai's `to_device` does not look inside them."
     if isinstance(batch, DictBatch):
         return batch.to(device)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from ..base.scope import describe_item
-from .core import Padded, lens_to_mask, plain
+from .core import Padded, lens_to_mask, on_host, plain
 
 # %% auto #0
 __all__ = ['as_jagged', 'as_packed', 'Flat', 'as_flat']
@@ -26,7 +26,7 @@ try:
 except ImportError:
     NestedTensor = None  # type: ignore[assignment, misc]
 
-_offsets_in_use: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
+_offsets_in_use: WeakValueDictionary[tuple, Tensor] = WeakValueDictionary()
 
 
 def jagged(values: Tensor, lens: Sequence[int]) -> Tensor:
@@ -50,7 +50,7 @@ def _time_first(x: Padded) -> Tensor:
 # %% ../../nbs/batch/forms.ipynb #89743532
 def as_jagged(x: Padded) -> Tensor:
     "The real steps as a jagged nested tensor. Those with equal lengths share their offsets, so they can be combined."
-    return jagged(_time_first(x)[x.mask], x.lens.tolist())
+    return jagged(_time_first(x)[x.mask], on_host(x.lens).tolist())
 
 # %% ../../nbs/batch/forms.ipynb #b86fad3c
 def as_packed(
@@ -58,7 +58,7 @@ def as_packed(
     describe: Callable[[int], str] = describe_item,  # How an error names a row
 ) -> PackedSequence:
     "The real steps as a `PackedSequence`. An RNN's final state is then in the order of the batch."
-    data, lens = _time_first(x), plain(x.lens).cpu()  # torch wants the lengths on the CPU, wherever the data is
+    data, lens = _time_first(x), on_host(x.lens)  # torch wants the lengths on the CPU, wherever the data is
     if not lens.all():
         raise ValueError(
             f"A `PackedSequence` cannot hold {describe(int(lens.argmin()))}: it is empty. Drop it, or use "
@@ -98,7 +98,7 @@ def as_flat(x: Padded) -> Flat:
     return Flat(_time_first(x)[x.mask], torch.cat([lens.new_zeros(1), lens.cumsum(0)]))
 
 # %% ../../nbs/batch/forms.ipynb #d6f49f01
-def flat_steps(output: Any) -> tuple[Tensor, Tensor] | None:
+def flat_steps(output: object) -> tuple[Tensor, Tensor] | None:
     "The values and lengths of a model's output, if it is in a padding-free form."
     if isinstance(output, PackedSequence):
         data, lens = pad_packed_sequence(output, batch_first=True)

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 from fastai.data.load import _loaders
@@ -48,7 +48,7 @@ class FetchingDL(ViewableDL):
             samples = self.load_samples(idxs)
             return self.do_batch(samples) if samples else None
 
-    def describe(self, idx: int) -> str:
+    def describe(self, idx: SupportsInt) -> str:
         "How an error names an item."
         return describe_source(self.dataset, int(idx))
 

@@ -123,4 +123,4 @@ class PlannedDL(EpochDL):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_plans": PlanCache()})
         if "lineage" not in state:  # from version 1
-            self.lineage = Lineage(vars(self).pop("origin"))
+            self.lineage = Lineage(self.__dict__.pop("origin"))

@@ -66,7 +66,7 @@ class ViewableDL(TfmdDL):
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         self.viewing = state.pop("viewing", Viewing())
-        vars(self).update(state)
+        self.__dict__.update(state)
 
     def torch_loader(self) -> Any:
         "fastai's stand-in for a torch `DataLoader`, with workers that fetch from this very view."
@@ -156,6 +156,7 @@ def view_loaders(
     adapt: Adapt,  # Gives a view of one loader, or the loader itself
 ) -> DataLoaders:
     "`DataLoaders` that share everything with `dls`, and give `adapt(dl)` for each of its loaders."
-    view: Any = object.__new__(_view_class(getattr(type(dls), "viewed_class", type(dls))))
+    base: type = getattr(dls.__class__, "viewed_class", dls.__class__)
+    view: Any = object.__new__(_view_class(base))
     view.__dict__, view._adapted = dls.__dict__, AdaptedLoaders(dls, adapt)
     return view

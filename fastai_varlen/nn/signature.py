@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+
+from ..batch.core import Carrier, lens_as
 
 # %% auto #0
-__all__ = ['inner_model', 'asked_for']
+__all__ = ['inner_model', 'asked_for', 'length_arguments']
 
 # %% ../../nbs/nn/signature.ipynb #66a0dff1
-def inner_model(model: Any) -> Any:
+def inner_model(model: Any) -> nn.Module:
     "`model` without the wrappers of `torch.compile` and of parallel training."
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
@@ -24,16 +26,32 @@ def inner_model(model: Any) -> Any:
 
 # %% ../../nbs/nn/signature.ipynb #73fd73d2
 @cache
-def _names_of(forward: Callable[..., Any]) -> tuple[str, ...]:
+def _names_of(forward: Callable) -> tuple[str, ...]:
     return tuple(name for name in inspect.signature(forward).parameters if name != "self")
 
 
-def argument_names(model: Any) -> tuple[str, ...]:
+def argument_names(model: nn.Module) -> tuple[str, ...]:
     model = inner_model(model)
     forward = getattr(model, "forward", model)
     return _names_of(getattr(forward, "__func__", forward))
 
 # %% ../../nbs/nn/signature.ipynb #d663f944
-def asked_for(model: Any) -> frozenset[str]:
+def asked_for(model: nn.Module) -> frozenset[str]:
     "Which of `lens`, `mask` and `side` the model's `forward` takes."
     return frozenset(argument_names(model)) & {"lens", "mask", "side"}
+
+# %% ../../nbs/nn/signature.ipynb #b03626aa
+def length_arguments(
+    asked: frozenset[str],  # From `asked_for`
+    inputs: Sequence[Carrier],  # The batch's ragged inputs
+    padded: bool = True,  # Does the model see their padding?
+) -> dict[str, object]:
+    "The keyword arguments for `forward`."
+    if padded and asked == {"lens"} and any(one.extent.side == "left" for one in inputs):
+        raise ValueError(
+            "The batch is padded on the left, and `lens` alone cannot tell the model so. Pad on the right, or let "
+            "`forward` take `mask` or `side`."
+        )
+    values = {name: [getattr(one, name) for one in inputs] for name in asked}
+    values = {name: [lens_as(v) if isinstance(v, Tensor) else v for v in found] for name, found in values.items()}
+    return {name: found[0] if len(found) == 1 else tuple(found) for name, found in values.items()}

@@ -51,7 +51,7 @@ def _equal(these: list[NDArray], those: list[NDArray]) -> bool:
 
 def _is_row(batch: list[NDArray], row: int, alone: list[NDArray]) -> bool:
     "Is that row of `batch` the item that is `alone` in its batch, but for padding on the right?"
-    return _equal([a[row][tuple(map(slice, b.shape[1:]))] for a, b in zip(batch, alone)], [b[0] for b in alone])
+    return _equal([a[row, ...][tuple(map(slice, b.shape[1:]))] for a, b in zip(batch, alone)], [b[0] for b in alone])
 
 
 def _require(holds: bool | int | np.bool_, fault: str) -> None:

@@ -13,7 +13,6 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
@@ -21,6 +20,7 @@ from fastcore.foundation import L
 from ..base.checks import Ints, check_count
 from ..loaders.bucket import BucketDL
 from .restore import restored
+from ..training.cleanup import autocast_unwound
 
 # %% auto #0
 __all__ = ['find_budget']
@@ -54,17 +54,8 @@ class _Shapes:
 class _Trials(Callback):
     "Runs single batches through a learner, and survives running out of memory."
 
-    order = MixedPrecision.order + 0.5
-    _in_autocast = False
-
     def __init__(self) -> None:
         self._known: dict[tuple[bool, int, int], bool] = {}
-
-    def before_batch(self) -> None:
-        self._in_autocast = True
-
-    def after_loss(self) -> None:
-        self._in_autocast = False
 
     def fits(self, dl: BucketDL, idxs: Ints, train: bool) -> bool:
         key = (train, int(idxs[0]), len(idxs))
@@ -80,7 +71,7 @@ class _Trials(Callback):
         learn.dl, learn.n_iter = dl, 1
         learn(f"before_{phase}")
         try:
-            with torch.set_grad_enabled(train):
+            with torch.set_grad_enabled(train), autocast_unwound():
                 learn.one_batch(0, learn.dl.batch_of(idxs))
                 if train and not self._known:
                     learn.opt.step()  # creates the optimizer's state, even if loss scaling has skipped the step
@@ -90,10 +81,6 @@ class _Trials(Callback):
                 return False
             raise
         finally:
-            if self._in_autocast:  # the batch ended early, and callbacks must let go of it
-                for mixed in (cb for cb in learn.cbs if isinstance(cb, MixedPrecision)):
-                    mixed.after_loss()
-                self._in_autocast = False
             learn.xb, learn.yb, learn.pred, learn.loss, learn.loss_grad = (None,), (None,), None, None, None
             learn(f"after_{phase}")
 

@@ -9,11 +9,12 @@ import zlib
 from collections.abc import Mapping
 from os import PathLike, fspath
 from pathlib import PurePath
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 import torch.distributed as dist
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..base.scope import DrawScope
@@ -24,10 +25,11 @@ from ..loaders.planned import PlannedDL
 __all__ = ['from_all', 'data_identity', 'same_data', 'agree_on_plan']
 
 # %% ../../nbs/training/agreement.ipynb #016f29cb
+Value = TypeVar("Value")
 _PROBED_ITEMS, _PROBED_VALUES = 16, 8
 
 
-def _sketch(item: Any) -> Any:
+def _sketch(item: object) -> object:
     "A little of a raw item, without what may differ between machines: folders, and the last digits of floats."
     if isinstance(item, str | PathLike):
         return PurePath(fspath(item)).name
@@ -44,13 +46,13 @@ def _sketch(item: Any) -> Any:
     return int(item) if isinstance(item, int | np.integer) else None
 
 
-def _checksum(*arrays: Any) -> int:
+def _checksum(*arrays: ArrayLike) -> int:
     return zlib.crc32(b"".join(np.asarray(array, dtype=np.float64).tobytes() for array in arrays))
 
 # %% ../../nbs/training/agreement.ipynb #e73a3390
-def from_all(value: Any) -> list[Any]:
+def from_all(value: Value) -> list[Value]:
     "Every process's `value`, in order of rank. All processes must call this together."
-    values = [None] * dist.get_world_size()
+    values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 

@@ -5,68 +5,43 @@
 # %% ../../nbs/training/callback.ipynb #a3ddceed
 from __future__ import annotations
 
-import copy
 import sys
-from typing import Any
+from functools import partial
 
-import torch
-from fastai.callback.core import Callback, GatherPredsCallback
-from fastai.callback.mixup import MixHandler, MixUp
-from fastai.callback.schedule import LRFinder
-from fastai.callback.training import GradientAccumulation
-from fastai.interpret import Interpretation
-from fastai.torch_core import apply, find_bs
+from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.learner import Learner
 
 from ..base.checks import check_choice
-from ..batch.core import Padded, TensorSteps, plain
-from ..batch.dicts import DictBatch, move_dicts
-from ..batch.extent import Extent
-from ..items.missing import check_finite, keeps_nan
-from ..loaders.lineage import caller
-from ..loaders.peek import with_lengths
-from ..loaders.planned import PlannedDL
-from ..loaders.sequence import SequenceDL
-from ..nn.signature import asked_for, inner_model
-from ..tfms.collator import Collator
-from fastai_varlen.training.feed import (
-    DICT_FORMS,
-    FORMS,
-    PADDING_FREE,
-    model_arguments,
-    padded_output,
-    stack_for_mixing,
-    unstack_mixed,
-)
-from .gather import BatchLayout, unpad_fields, unpad_outputs
-from .ranks import join_ranks, leave_ranks, pool_batches, pool_metrics
+from ..loaders.lineage import LoaderAdapter
+from ..loaders.view import view_loaders
+from .cleanup import BatchGuard
+from .epochs import Epochs, weigh_accumulated
+from .feed import Feeding
+from .forms import FORMS
+from .gather import Gathering
+from .ranks import find_callback, join_ranks, leave_ranks, pool_metrics, unwrapped
 
 # %% auto #0
 __all__ = ['VarLenCallback']
 
-# %% ../../nbs/training/callback.ipynb #fb48a938
-def _data(field: Any) -> Any:
-    return field.data if isinstance(field, Padded) else field
+# %% ../../nbs/training/callback.ipynb #44562b26
+def _take_over_ranks(learn: Learner) -> None:
+    stock = sys.modules.get("fastai.distributed")  # whoever has a trainer has imported this
+    if join_ranks(learn) and stock and (trainer := find_callback(learn, stock.DistributedTrainer)):
+        from fastai_varlen.training.distributed import ShardedTrainer
 
+        ShardedTrainer.take_over(trainer)
 
-def _has_step_targets(dl: Any) -> bool:
-    "Also for an unlabelled or exported loader, which keeps the types of the one that it was cloned from."
-    types = getattr(dl, "_types", None)
-    fields = next(iter(types.values())) if isinstance(types, dict) else []
-    kinds = [next(iter(kind)) if isinstance(kind, dict) else kind for kind in fields]
-    if isinstance(dl, SequenceDL) and kinds:
-        return any(at >= (dl.shaper.n_inp or 1) and kinds[at] is not DictBatch for at in dl.shaper.pick(kinds))
-    return any(issubclass(kind, TensorSteps) for kind in kinds)
-
-# %% ../../nbs/training/callback.ipynb #8601ecd7
-class VarLenCallback(Callback):
+# %% ../../nbs/training/callback.ipynb #41c0c7f2
+class VarLenCallback(Callback, LoaderAdapter):
     "Connect a `Learner` to items that differ in length."
 
     order = -5  # Before any callback that reads the batch
-    _hook: Any = None
-    _lead: Any = None  # The batch's first ragged input
-    _gave_steps = False  # Was the latest output in a padding-free form?
-    _first_epoch = 0  # The loader's epoch at epoch 0 of the latest fit
-    _started = _made_with_learner = False
+    _made_with_learner = False
+    _epochs: Epochs
+    _feeding: Feeding
+    _gathering: Gathering
 
     def __init__(
         self,
@@ -76,221 +51,79 @@ class VarLenCallback(Callback):
     ):
         check_choice("form", form, FORMS)
         self._per_step, self._form = per_step, form
-        self._inputs: dict[int, Padded] = {}
-        self._layouts: list[BatchLayout] = []
+        self._make_parts()
 
-    def _with_lens(self, dl: Any) -> Any:
-        needed = bool(asked_for(self.model)) or self._form not in (None, "data") or hasattr(self.loss_func, "with_lens")
-        if isinstance(dl, SequenceDL):
-            return dl.view_with_lens(needed)
-        return with_lengths(dl) if needed and self._form is not None else dl
+    def _make_parts(self) -> None:
+        self.__dict__.update(_epochs=Epochs(), _feeding=Feeding(self._form, self._per_step), _gathering=Gathering())
 
-    def _lacks_lens(self, dl: Any) -> bool:
-        return isinstance(dl, SequenceDL) and self._with_lens(dl) is not dl
+    def __getstate__(self) -> dict[str, object]:
+        return {key: one for key, one in vars(self).items() if not isinstance(one, Epochs | Feeding | Gathering)}
 
-    def _find(self, kind: type) -> Any:
-        return next((cb for cb in self.cbs if isinstance(cb, kind)), None)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+        self._make_parts()
+
+    def adapt(self, dl: TfmdDL) -> TfmdDL:
+        return dl if self.learn is None else self._feeding.adapt(self.learn, dl)
+
+    def _view_loaders(self) -> None:
+        if isinstance(self.dls, DataLoaders) and any(self.adapt(dl) is not dl for dl in self.dls.loaders):
+            self.learn.dls = view_loaders(self.dls, self.adapt)
+
+    def _after_error(self, learn: Learner) -> None:
+        self._feeding.release()
+        self._gathering.release()
+        learn.model = unwrapped(learn.model)
 
     def after_create(self) -> None:
-        # `summary` and `show_results` fetch their batch before any other event
-        given, self._made_with_learner = getattr(self.dls, "loaders", ()), True
-        loaders = [self._with_lens(dl) for dl in given]
-        if any(isinstance(new, SequenceDL) or new is not old for new, old in zip(loaders, given)):
-            self.learn.dls = copy.copy(self.dls)
-            self.dls.loaders = loaders
+        self._made_with_learner = True
+        self._view_loaders()
 
     def before_fit(self) -> None:
-        self._started = False
-        if self._made_with_learner and any(self._lacks_lens(dl) for dl in getattr(self.dls, "loaders", ())):
-            self.after_create()  # `learn.dls` was replaced
-        stock = sys.modules.get("fastai.distributed")  # whoever has a trainer has imported this
-        if join_ranks(self.learn) and stock and (trainer := self._find(stock.DistributedTrainer)):
-            from fastai_varlen.training.distributed import ShardedTrainer
-
-            ShardedTrainer.take_over(trainer)
+        if self._made_with_learner:
+            self._view_loaders()  # `learn.dls` may have been replaced
+        BatchGuard.install(self.learn, partial(self._after_error, self.learn))
+        self._epochs.before_fit()
+        _take_over_ranks(self.learn)
 
     def before_epoch(self) -> None:
         pool_metrics(self.learn)
 
     def before_train(self) -> None:
-        dl = self.learn.dl = self._with_lens(self.dl)
-        if not isinstance(dl, PlannedDL):
-            return
-        if not self._started:
-            self._started, self._state_before = True, copy.copy(dl.progress)
-            if dl.progress.resumed or not self.epoch:
-                self._first_epoch = max(dl.epoch - self.epoch, 0)
-            elif dl.epoch - self._first_epoch < self.epoch:  # the latest fit never got this far, so this is a new one
-                self._first_epoch = dl.epoch
-        dl.set_epoch(self._first_epoch + self.epoch)
+        self.learn.dl = self.adapt(self.dl)
+        self._epochs.before_train(self.learn)
 
     def before_validate(self) -> None:
-        dl, self._layouts = self._with_lens(self.dl), []
-        is_train = isinstance(dl, PlannedDL) and dl.progress is vars(self.dls.train).get("progress")
-        self.learn.dl = dl.new() if is_train else dl  # validating on the training set is no epoch of it
+        self.learn.dl = self.adapt(self.dl)
+        self._epochs.before_validate(self.learn)
+        self._gathering.release()
 
     def before_batch(self) -> None:
-        if self.training and not self.iter and isinstance(self.dl, PlannedDL) and (skipped := self.dl.progress.start):
-            self.learn.n_iter += skipped  # schedules go on from where the resumed epoch stopped
-            self.learn.pct_train += skipped / (self.n_iter * self.n_epoch)
-        if not self.training and self._find(GatherPredsCallback):
-            self._layouts.append(BatchLayout.of(self.xb, self.yb, inner_model(self.model)))
-        if self._has_dicts() or any(isinstance(y, DictBatch) for y in self.yb):
-            device = next(self.model.parameters()).device
-            self.learn.xb, self.learn.yb = move_dicts(self.xb, device), move_dicts(self.yb, device)
-        self._lead = next((x for x in self.xb if isinstance(x, Padded | DictBatch)), None)
-        self._inputs = {at: x for at, x in enumerate(self.xb) if isinstance(x, Padded)}
-        self._asked, self._mixed = asked_for(self.model), False
-        if self._asked and self._lead is None:
-            self._check_without_lens(f"The model takes `{min(self._asked)}`")
-        self.learn.xb, self.learn.yb = tuple(map(_data, self.xb)), tuple(map(_data, self.yb))
-        if self.training and (mixer := self._find(MixHandler)):
-            self._prepare_mixing(mixer)
-        self._unhook()
-        if self._needs_lens() or self._has_dicts() or self._form in (*PADDING_FREE, *DICT_FORMS):
-            self._hook = self.model.register_forward_pre_hook(self._feed, with_kwargs=True)
-
-    def _has_dicts(self) -> bool:
-        return any(isinstance(x, DictBatch) for x in self.xb)
-
-    def _needs_lens(self) -> bool:
-        return bool(self._inputs and (self._asked or self._gives_padded() or self._form in PADDING_FREE))
-
-    def _check_without_lens(self, need: str) -> None:
-        "A loader of sequences without lengths would make padding count as data."
-        source = self.dls.train if isinstance(self.dl, list) else self.dl
-        if any(isinstance(tfm, Collator) for tfm in getattr(getattr(source, "before_batch", None), "fs", ())):
-            raise ValueError(
-                f"{need}, but this batch has no lengths. On a stock loader, pass `with_lens=True` to the padding "
-                "transform. A batch transform that changes the width needs a method `out_lens(lens)`. Samples must be "
-                "tuples, as `dls.test_dl` makes them. After replacing `learn.dls`, run `learn.validate()` first."
-            )
-
-    def _gives_padded(self) -> bool:
-        source = self.dls.train if isinstance(self.dl, list) else self.dl
-        if self._form is None:
-            return not self._asked and not (
-                isinstance(source, SequenceDL) and source.viewing.lens and not source.lens_asked
-            )
-        return self._form == "padded"
-
-    def _prepare_mixing(self, mixer: Any) -> None:
-        blendable = all(isinstance(x, torch.Tensor) and x.is_floating_point() for x in self.xb)
-        if not blendable or any(isinstance(y, TensorSteps | DictBatch) for y in self.yb):
-            raise ValueError(
-                f"{mixer} blends items, which dicts, token ids and per-step targets do not allow. Remove it."
-            )
-        if self._needs_lens():
-            if not isinstance(mixer, MixUp) or len(self.xb) > 1:
-                raise ValueError(f"{mixer} would lose the lengths here. Only `MixUp`, on a single input, keeps them.")
-            self.learn.xb, self._mixed = (stack_for_mixing(self._inputs[0]),), True
-        if find_bs(self.xb) == 1:  # MixUp fails on one row, and blending a row with itself changes nothing
-            self.learn.xb, self.learn.yb = apply(lambda row: torch.cat([row, row]), (self.xb, self.yb))
-
-    def _feed(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        "Runs as the model is called, after every other callback has had the batch."
-        self._unhook()
-        fields = list(args)
-        for at, before in self._inputs.items():
-            now = unstack_mixed(args[at], before) if self._mixed else before.with_data(args[at])
-            fields[at] = self._inputs[at] = type(now)(map(plain, now))
-        self._lead = next((x for x in fields if isinstance(x, Padded | DictBatch)), None)
-        args, more = model_arguments(model, fields, "padded" if self._gives_padded() else self._form, self._describe)
-        return args, kwargs | more
-
-    def _describe(self, row: int) -> str:
-        if isinstance(self.dl, PlannedDL):
-            idxs = self.dl.pass_plan()[0][self.dl.progress.start + self.iter]
-            if len(idxs) == find_bs(self.xb):
-                return self.dl.describe(idxs[row])
-        return f"item {row} of the batch"
-
-    def _output_per_step(self) -> bool | None:
-        per_step = getattr(inner_model(self.model), "per_step", None) if self._per_step is None else self._per_step
-        source = self.dls.train if isinstance(self.dl, list) else self.dl
-        return True if per_step is None and _has_step_targets(source) else per_step
+        self._epochs.before_batch(self.learn)
+        self._gathering.before_batch(self.learn)
+        self._feeding.before_batch(self.learn)
 
     def after_pred(self) -> None:
-        extent = self._pad_output()
-        self._gave_steps = extent is not None
-        if extent is not None and not self.training and self._layouts:
-            self._layouts[-1].output = extent
-        if hasattr(self.loss_func, "with_lens"):
-            self._hand_lens_to_loss(extent)
-
-    def _pad_output(self) -> Extent | None:
-        if self._lead is None or (self._form not in PADDING_FREE and not isinstance(self._lead, DictBatch)):
-            return None
-        if getattr(self.pred, "is_nested", False) and any(isinstance(y, DictBatch) for y in self.yb):
-            return None  # the loss compares it with a jagged entry
-        is_flat = self._form == "flat" and self._output_per_step()
-        self.learn.pred, extent = padded_output(self.pred, Extent.of(self._lead), is_flat)
-        return extent
-
-    def _hand_lens_to_loss(self, extent: Extent | None) -> None:
-        bs, width = self.pred.shape[:2]
-        if self._lead is None:
-            self._check_without_lens("The loss needs lengths")
-            extent = Extent(torch.full((bs,), width), 0, "right", (width,))
-        extent = extent or Extent.of(self._lead).after(inner_model(self.model))
-        if extent.widths != (width,):
-            raise ValueError(
-                f"The output should be `(bs, {extent.widths[0]}, classes)`, and is {tuple(self.pred.shape)}. If the "
-                "model strides, give it a method `out_lens(lens)`."
-            )
-        lens = extent.lens.to(self.pred.device)
-        self.learn.pred = self.loss_func.with_lens(self.pred, lens, extent.side, self._describe)
-
-    def _unhook(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
-            self._hook = None
+        self._gathering.after_pred(self.learn, self._feeding.padded_output)
+        self._feeding.after_pred(self.learn)
 
     def after_loss(self) -> None:
-        result = self.loss if self.yb else self.pred
-        if self._inputs and isinstance(result, torch.Tensor) and plain(result).isnan().any():
-            for at, x in self._inputs.items():
-                if isinstance(x.data, torch.Tensor) and not keeps_nan(self.dls.train, at):
-                    check_finite(x, self._describe)
+        if not (self.training and self.yb):
+            self._feeding.check_result(self.learn)
+
+    def after_backward(self) -> None:
+        self._feeding.check_result(self.learn)  # any earlier, the host would wait for the device
 
     def before_step(self) -> None:
-        # fastai has divided by `n_acc`, but batches of uneven size overshoot that
-        if (accumulator := self._find(GradientAccumulation)) and (
-            seen := accumulator.count + find_bs(self.yb)
-        ) > accumulator.n_acc:
-            for weights in self.model.parameters():
-                if weights.grad is not None:
-                    weights.grad *= accumulator.n_acc / seen
+        weigh_accumulated(self.learn)
 
     def after_batch(self) -> None:
-        self._unhook()
-        self._inputs, self._lead = {}, None
+        self._feeding.release()
 
     def after_validate(self) -> None:
-        gather, layouts, self._layouts = self._find(GatherPredsCallback), self._layouts, []
-        if gather is not None:
-            layouts = pool_batches(self.learn, gather, layouts)
-        if gather is None or not any(any(layout.inputs) for layout in layouts):
-            return
-        interpreting = getattr(self.dl, "one_ordered_batch", False)
-        if gather.with_input and isinstance(self.dl, SequenceDL) and not interpreting:
-            gather.inputs = unpad_fields(gather.inputs, [layout.inputs for layout in layouts])
-        elif gather.with_input:
-            if not interpreting and caller(Interpretation.__getitem__) is not None:
-                raise TypeError("`Interpretation` cannot keep the lengths of a stock loader. Pass `dl_type=BucketDL`.")
-            inputs = [layout.with_lens(xb) for xb, layout in zip(gather.inputs, layouts)]
-            # `Interpretation` would take a lone `Padded` for two inputs
-            gather.inputs = [(xb,) if interpreting and len(xb) == 1 else xb for xb in inputs]
-        if interpreting or isinstance(self.dl, list):  # fastai is about to decode these as one batch
-            return
-        if gather.with_targs:
-            gather.targets = unpad_fields(gather.targets, [layout.targets for layout in layouts])
-        if gather.with_preds:
-            gather.preds = unpad_outputs(gather.preds, layouts, self._gave_steps or self._output_per_step())
+        self._gathering.after_validate(self.learn, partial(self._feeding.per_step, self.learn))
 
     def after_fit(self) -> None:
         leave_ranks(self.learn)
-        if self._started and self._find(LRFinder):  # its passes are no epochs of the run
-            vars(self.dls.train.progress).update(
-                vars(self._state_before) | {"moves": self.dls.train.progress.moves + 1}
-            )
+        self._epochs.after_fit(self.learn)
+        BatchGuard.remove(self.learn)

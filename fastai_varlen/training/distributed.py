@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ import torch.distributed as dist
 from fastai.callback.core import Callback, CancelBatchException, GatherPredsCallback
 from fastai.callback.schedule import LRFinder
 from fastai.callback.training import GradientAccumulation
+from fastai.data.core import DataLoaders
 from fastai.torch_core import find_bs, num_distrib, rank_distrib
 from fastcore.imports import noop
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
@@ -33,6 +35,7 @@ __all__ = []
 _ = require("accelerate", "distributed")  # without it, fastai's module fails with a `NameError`
 
 # %% ../../nbs/training/distributed.ipynb #484d4054
+from accelerate import Accelerator
 from fastai.distributed import DistributedTrainer
 
 # %% ../../nbs/training/distributed.ipynb #9fa9e7bb
@@ -53,16 +56,78 @@ def sync_batchnorm(module: nn.Module, on_cpu: bool) -> list[str]:
             left.append(name)
     return left
 
+# %% ../../nbs/training/distributed.ipynb #dc5932da
+def _connect(accelerator: Accelerator) -> None:
+    if dist.is_initialized():
+        return
+    if accelerator.device.type != "cpu" and num_distrib() > 1:
+        raise RuntimeError(f"accelerate cannot connect processes on {accelerator.device}. Pass `cpu=True`.")
+    dist.init_process_group("gloo")  # accelerate connects CPUs only when it is told `cpu=True`
+
+
+def _check_splits(dls: DataLoaders) -> None:
+    for at, dl in enumerate(dls.loaders):
+        if isinstance(dl, PlannedDL) and not same_data(dl):
+            raise ValueError(
+                f"The processes hold different items in `dls[{at}]`, so one would train on what another "
+                "validates on. Give each the whole dataset, in one order, and fix the `seed=` of the split."
+            )
+
+
+def _dealt(dl: PlannedDL, keep_order: bool) -> PlannedDL:
+    "A view of `dl` that gives this process's batches."
+    plan = dl.epoch_plan()
+    table = deal_batches(dl.batch_costs(plan) if plan else [], num_distrib(), keep_order=keep_order)
+    return dl.view(shard=Shard(table, rank_distrib()))
+
+
+def _copy_from_first(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        dist.broadcast(tensor.data, 0)
+
+
+def _wrapped(model: nn.Module, accelerator: Accelerator, sync_bn: bool) -> nn.Module:
+    "`model` inside `DistributedDataParallel`."
+    if sync_bn and num_distrib() > 1 and (left := sync_batchnorm(model, accelerator.device.type == "cpu")):
+        _warn_once(
+            f"{len(left)} batch norm layer(s), such as `{left[0]}`, use each process's own statistics: torch can "
+            "share them only on GPUs, and only for its own layers. Pass `sync_bn=False` to accept that."
+        )
+    wrapper = accelerator.prepare(model)
+    if wrapper is model:  # accelerate did not know of the other processes
+        model.__dict__.pop("_is_accelerate_prepared", None)
+        handler = accelerator.ddp_handler
+        wrapper = DistributedDataParallel(model, **handler.to_kwargs() if handler else {})
+    vars(wrapper)["_varlen_wraps"] = model
+    return wrapper
+
+# %% ../../nbs/training/distributed.ipynb #00ddb16a
+class Ballot:
+    "The two votes of a training batch: one before the forward pass, and one before the backward pass."
+
+    def __init__(self, device: torch.device):
+        self.device, self.left = device, 2
+
+    def vote(self, value: Tensor | float = 0.0, cancel: bool = False) -> list[float] | None:
+        "Every process's `value`, or `None` if one has cancelled the batch. Then all must, or the rest would hang."
+        votes = torch.zeros(num_distrib() + 1, device=self.device)
+        votes[rank_distrib()], votes[-1] = value, float(cancel)
+        dist.all_reduce(votes)
+        *values, n_cancelled = votes.tolist()
+        self.left = 0 if n_cancelled else self.left - 1
+        if 0 < n_cancelled < num_distrib():
+            _warn_once("A callback cancelled a batch in some processes, so all of them skip theirs in that step.")
+        return None if n_cancelled else values
+
 # %% ../../nbs/training/distributed.ipynb #ad94f39b
 class ShardedTrainer(DistributedTrainer):
     "Deals whole batches to the processes, and weights their gradients by batch size."
 
     name = "distributed_trainer"
     _wrapper: Any = None  # The model inside `DistributedDataParallel`
-    _shard: Any = None  # Of the training pass
-    _votes_left = 2  # In this batch: one before the forward pass, and one before the backward pass
+    _shard: Shard  # Of the training pass
     _counted = False  # Has this batch reached the backward pass?
-    _save_to: tuple[Any, Any] = (None, None)
+    _save_to: tuple[Path | None, Path | None] = (None, None)
 
     @classmethod
     def take_over(cls, trainer: DistributedTrainer) -> None:
@@ -71,12 +136,12 @@ class ShardedTrainer(DistributedTrainer):
             kind = cls if type(trainer) is DistributedTrainer else type(cls.__name__, (cls, type(trainer)), {})
             object.__setattr__(trainer, "__class__", kind)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[type, tuple[()]]:
         return Callback, ()  # an export needs neither accelerate nor other processes
 
     def before_fit(self) -> None:
         self._wrapper, self._checked, self._reported, self._last_loss = None, False, False, self.loss
-        self._votes_left, self._counted = 2, False
+        self._ballot, self._counted = Ballot(self.accelerator.device), False
         self.model.to(self.accelerator.device)
         if hasattr(self.loss_func, "to"):
             self.loss_func.to(self.accelerator.device)
@@ -86,65 +151,29 @@ class ShardedTrainer(DistributedTrainer):
             self.learn.n_epoch *= num_distrib()  # `lr_find` counted the steps of one process
 
     def after_fit(self) -> None:
-        self._wrapper = self._shard = None
+        self._wrapper = None
 
-    def _connect(self) -> None:
-        if dist.is_initialized():
-            return
-        if self.accelerator.device.type != "cpu" and num_distrib() > 1:
-            raise RuntimeError(f"accelerate cannot connect processes on {self.accelerator.device}. Pass `cpu=True`.")
-        dist.init_process_group("gloo")  # accelerate connects CPUs only when it is told `cpu=True`
-
-    def _check_splits(self) -> None:
-        for at, dl in enumerate([] if self._checked else self.dls.loaders):
-            if isinstance(dl, PlannedDL) and not same_data(dl):
-                raise ValueError(
-                    f"The processes hold different items in `dls[{at}]`, so one would train on what another "
-                    "validates on. Give each the whole dataset, in one order, and fix the `seed=` of the split."
-                )
-        self._checked = True
-
-    def _twin(self) -> PlannedDL:
-        twin = self.dl.twin()
-        if twin.device != self.accelerator.device:
-            twin.device = self.accelerator.device
-        return twin
-
-    def _deal(self, dl: PlannedDL) -> None:
-        plan = dl.epoch_plan()
-        table = deal_batches(dl.batch_costs(plan) if plan else [], num_distrib(), keep_order=not self.training)
-        self.learn.dl, dl.shard = dl, Shard(table, rank_distrib())
-
-    def _copy_from_first(self, tensors: Any) -> None:
-        for tensor in tensors:
-            dist.broadcast(tensor.data, 0)
+    def _meet(self) -> None:
+        _connect(self.accelerator)
+        if not self._checked:
+            _check_splits(self.dls)
+            self._checked = True
+        if isinstance(self.dl, PlannedDL) and self.dl.device != self.accelerator.device:
+            self.dl.device = self.accelerator.device
 
     def _wrap(self) -> None:
-        model, on_cpu = self.model, self.accelerator.device.type == "cpu"
-        if self.sync_bn and num_distrib() > 1 and (left := sync_batchnorm(model, on_cpu)):
-            _warn_once(
-                f"{len(left)} batch norm layer(s), such as `{left[0]}`, use each process's own statistics: torch can "
-                "share them only on GPUs, and only for its own layers. Pass `sync_bn=False` to accept that."
-            )
-        wrapper = self.accelerator.prepare(model)
-        if wrapper is model:  # accelerate did not know of the other processes
-            model.__dict__.pop("_is_accelerate_prepared", None)
-            handler = self.accelerator.ddp_handler
-            wrapper = DistributedDataParallel(model, **handler.to_kwargs() if handler else {})
-        vars(wrapper)["_varlen_wraps"] = model
-        wrapper.register_forward_pre_hook(self._before_forward)
-        self._wrapper = wrapper
+        self._wrapper = _wrapped(self.model, self.accelerator, self.sync_bn)
+        self._wrapper.register_forward_pre_hook(self._before_forward)
 
     def before_train(self) -> None:
-        self._connect()
-        self._check_splits()
-        if not agree_on_plan(dl := self._twin()):
+        self._meet()
+        if not agree_on_plan(self.dl):
             raise ValueError(
                 "The processes planned different batches from one seed. Give their loaders the same settings, and in "
                 "`plan`, draw only from `self.random`."
             )
-        self._deal(dl)
-        self._shard = shard = dl.shard
+        self.learn.dl = _dealt(self.dl, keep_order=False)
+        self._shard = shard = self.dl.shard
         if self._wrapper is None:
             self._wrap()
             self._save_for_lr_find()
@@ -162,18 +191,17 @@ class ShardedTrainer(DistributedTrainer):
             torch.save(state, Path(finder.tmp_d.name) / "_tmp.pth")
 
     def after_train(self) -> None:
-        self._copy_from_first(self.model.buffers())
+        _copy_from_first(self.model.buffers())
 
     def before_validate(self) -> None:
         dl = self.dl
         if isinstance(dl, list) or getattr(dl, "n", None) == 1 or getattr(dl, "one_ordered_batch", False):
             return  # `predict` and `show_results` need no other process
-        self._connect()
-        self._check_splits()
-        self._copy_from_first([*self.model.buffers(), *(() if self._wrapper else self.model.parameters())])
-        if not isinstance(dl, PlannedDL) or not same_data(dl) or not agree_on_plan(dl := self._twin()):
+        self._meet()
+        _copy_from_first([*self.model.buffers(), *(() if self._wrapper else self.model.parameters())])
+        if not isinstance(dl, PlannedDL) or not same_data(dl) or not agree_on_plan(dl):
             return  # each process goes through all of its own loader
-        self._deal(dl)
+        self.learn.dl = _dealt(dl, keep_order=True)
         if gather := find_callback(self.learn, GatherPredsCallback):  # it would name the files by step
             self._save_to, gather.save_preds, gather.save_targs = (gather.save_preds, gather.save_targs), None, None
 
@@ -186,22 +214,11 @@ class ShardedTrainer(DistributedTrainer):
                 self._wrap()
             self.learn.model, self._shard = self._wrapper, shard_of(self.learn) or self._shard
 
-    def _vote(self, value: Any = 0.0, cancel: bool = False) -> list[float] | None:
-        "Every process's `value`, or `None` if one has cancelled the batch. Then all must, or the rest would hang."
-        votes = torch.zeros(num_distrib() + 1, device=self.accelerator.device)
-        votes[rank_distrib()], votes[-1] = value, float(cancel)
-        dist.all_reduce(votes)
-        *values, n_cancelled = votes.tolist()
-        self._votes_left = 0 if n_cancelled else self._votes_left - 1
-        if 0 < n_cancelled < num_distrib():
-            _warn_once("A callback cancelled a batch in some processes, so all of them skip theirs in that step.")
-        return None if n_cancelled else values
-
-    def _before_forward(self, *_: Any) -> None:
-        if self._votes_left != 2:
+    def _before_forward(self, *_: object) -> None:
+        if self._ballot.left != 2:
             return
-        if not any(sizes := self._vote(find_bs(self.yb or self.xb) * self._shard.counts) or []):
-            self._votes_left = 0
+        if not any(sizes := self._ballot.vote(find_bs(self.yb or self.xb) * self._shard.counts) or []):
+            self._ballot.left = 0
             raise CancelBatchException
         self._sizes, self._shard.counting = sizes, [rank for rank, size in enumerate(sizes) if size]
         if accumulator := find_callback(self.learn, GradientAccumulation):
@@ -210,7 +227,7 @@ class ShardedTrainer(DistributedTrainer):
     def before_backward(self) -> None:
         size, total = self._sizes[rank_distrib()], sum(self._sizes)
         share = float(size > 0) if getattr(self.loss_func, "reduction", None) == "sum" else size / total
-        if (losses := self._vote(self.loss.detach().mean() * share if share else 0.0)) is None:
+        if (losses := self._ballot.vote(self.loss.detach().mean() * share if share else 0.0)) is None:
             raise CancelBatchException
         self.learn.loss = self._last_loss = self.loss.new_tensor(sum(losses))  # so that all stop together
         self._counted = True
@@ -220,13 +237,13 @@ class ShardedTrainer(DistributedTrainer):
         self.learn.loss_grad = self.loss_grad * (share * num_distrib())  # the wrapper averages over processes
 
     def after_cancel_batch(self) -> None:
-        if self.training and self._votes_left:
-            self._vote(cancel=True)
+        if self.training and self._ballot.left:
+            self._ballot.vote(cancel=True)
         if self.training and not self._counted:
             self.learn.loss, self._shard.counting = self._last_loss, []
 
     def after_batch(self) -> None:
-        self.learn.model, self._votes_left, self._counted = unwrapped(self.model), 2, False
+        self.learn.model, self._ballot, self._counted = unwrapped(self.model), Ballot(self.accelerator.device), False
         if not self.training and (shard := shard_of(self.learn)) and shard.counts:
             for folder, value in zip(self._save_to, (self.pred, *self.yb[:1])):
                 if folder is not None:

@@ -5,142 +5,177 @@
 # %% ../../nbs/training/feed.ipynb #7d3f2a1b
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from fastai.callback.mixup import MixHandler
+from fastai.data.core import TfmdDL
+from fastai.learner import Learner
 from fastai.torch_core import find_bs
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..base.checks import require
-from ..base.scope import describe_item
-from ..batch.core import Padded, plain
-from ..batch.dicts import DictBatch
-from ..batch.extent import Extent
-from ..batch.forms import Flat, as_flat, as_jagged, as_packed, flat_steps, spread
-from ..batch.keys import is_dict
-from ..nn.signature import argument_names, asked_for
+from ..batch.core import Carrier, Extent, Padded, TensorSteps, lens_as, plain
+from ..batch.dicts import DictBatch, move_dicts
+from ..items.missing import check_finite, keeps_nan
+from ..loaders.peek import with_lengths
+from ..loaders.planned import PlannedDL
+from ..loaders.sequence import SequenceDL
+from ..nn.signature import asked_for, inner_model
+from ..tfms.collator import Collator
+from .forms import NAMED_FORMS, Form, ModelCall, first_carrier
+from .mixing import prepare_mixing, unstack_mixed
+from .ranks import find_callback
 
 # %% auto #0
-__all__ = ['length_arguments', 'model_arguments', 'padded_output']
+__all__ = ['Feeding']
 
-# %% ../../nbs/training/feed.ipynb #ed0ef2c6
-PADDING_FREE, DICT_FORMS = ("jagged", "packed", "flat"), ("dict", "tensordict", "kwargs")
-FORMS = (None, "data", "padded", *PADDING_FREE, *DICT_FORMS)
+# %% ../../nbs/training/feed.ipynb #b4f06437
+def _data(field: object) -> object:
+    return field.data if isinstance(field, Padded) else field
 
-# %% ../../nbs/training/feed.ipynb #f7bbc512
-def length_arguments(
-    asked: frozenset[str],  # From `asked_for`
-    inputs: Sequence[Padded | DictBatch],  # The batch's ragged inputs
-    padded: bool = True,  # Does the model see their padding?
-) -> dict[str, Any]:
-    "The keyword arguments for `forward`."
-    if padded and asked == {"lens"} and any(one.side == "left" for one in inputs):
+
+def _source(learn: Learner) -> TfmdDL:
+    "The loader of the batch at hand. `show_results` and `summary` pass their one batch in a list."
+    return learn.dls.train if isinstance(learn.dl, list) else learn.dl
+
+
+def _has_step_targets(dl: TfmdDL) -> bool:
+    "Also for an unlabelled or exported loader, which keeps the types of the one that it was cloned from."
+    types = getattr(dl, "_types", None)
+    fields = next(iter(types.values())) if isinstance(types, dict) else []
+    kinds = [next(iter(kind)) if isinstance(kind, dict) else kind for kind in fields]
+    if isinstance(dl, SequenceDL) and kinds:
+        return any(at >= (dl.shaper.n_inp or 1) and kinds[at] is not DictBatch for at in dl.shaper.pick(kinds))
+    return any(issubclass(kind, TensorSteps) for kind in kinds)
+
+
+def _describe(learn: Learner, row: int) -> str:
+    if isinstance(learn.dl, PlannedDL):
+        idxs = learn.dl.pass_plan()[0][learn.dl.progress.start + learn.iter]
+        if len(idxs) == find_bs(learn.xb):
+            return learn.dl.describe(idxs[row])
+    return f"item {row} of the batch"
+
+
+def _check_without_lens(learn: Learner, need: str) -> None:
+    "A loader of sequences without lengths would make padding count as data."
+    if any(isinstance(tfm, Collator) for tfm in getattr(getattr(_source(learn), "before_batch", None), "fs", ())):
         raise ValueError(
-            "The batch is padded on the left, and `lens` alone cannot tell the model so. Pad on the right, or let "
-            "`forward` take `mask` or `side`."
+            f"{need}, but this batch has no lengths. On a stock loader, pass `with_lens=True` to the padding "
+            "transform. A batch transform that changes the width needs a method `out_lens(lens)`. Samples must be "
+            "tuples, as `dls.test_dl` makes them."
         )
-    values = {name: [getattr(one, name) for one in inputs] for name in asked}
-    values = {name: [plain(v) if isinstance(v, Tensor) else v for v in found] for name, found in values.items()}
-    return {name: found[0] if len(found) == 1 else tuple(found) for name, found in values.items()}
 
-# %% ../../nbs/training/feed.ipynb #1f3f87c3
-def _holds_tensors(entry: Any) -> bool:
-    return isinstance(entry, Tensor) or (isinstance(entry, Mapping) and any(map(_holds_tensors, entry.values())))
+# %% ../../nbs/training/feed.ipynb #23ed48aa
+class Feeding:
+    "The part of `VarLenCallback` that stands between a batch and the model."
 
+    def __init__(self, form: str | None = None, per_step: bool | None = None):
+        self.form, self._per_step = None if form is None else NAMED_FORMS[form], per_step
+        self._inputs: dict[int, Padded] = {}
+        self._lead: Carrier | None = None  # The batch's first ragged input
+        self._detour = ExitStack()
+        self.padded_output: Extent | None = None  # The real steps of the latest output, if a form has padded it
 
-def _as_collection(batch: Any, entries: dict[Any, Any], kind: type = dict) -> Any:
-    "`entries` as a TensorDict, or as the tensorclass `kind`."
-    tensordict = require("tensordict", "tensordict")
-    found = tensordict.TensorDict(entries, batch_size=batch.shape[:1] if hasattr(batch, "shape") else [find_bs(batch)])
-    return kind.from_tensordict(found) if tensordict.is_tensorclass(kind) else found  # type: ignore[attr-defined]
+    def adapt(self, learn: Learner, dl: TfmdDL) -> TfmdDL:
+        "`dl` with the lengths that the model or the loss needs."
+        needed = bool(asked_for(learn.model)) or hasattr(learn.loss_func, "with_lens")
+        needed = needed or (self.form is not None and self.form.needs_lens)
+        if isinstance(dl, SequenceDL):
+            return dl.view_with_lens(needed)
+        return with_lengths(dl) if needed and self.form is not None else dl
 
+    def per_step(self, learn: Learner) -> bool | None:
+        "Has the output a time axis, if that is known?"
+        per_step = getattr(inner_model(learn.model), "per_step", None) if self._per_step is None else self._per_step
+        return True if per_step is None and _has_step_targets(_source(learn)) else per_step
 
-def _dict_inputs(fields: list[Any], form: str | None, names: Sequence[str]) -> tuple[list[Any], dict[str, Any]]:
-    "The positional and the keyword arguments, with each dict in that form."
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
-    for field in fields:
-        if not isinstance(field, DictBatch) and not (form in DICT_FORMS and is_dict(field)):
-            args.append(field)
-            continue
-        entries = field.to_dict() if hasattr(field, "to_dict") else dict(field)
-        if form == "kwargs":
-            given = {key: entry for key, entry in entries.items() if key in names or _holds_tensors(entry)}
-            if twice := given.keys() & kwargs.keys():
-                raise ValueError(f'Two inputs have the entry {min(twice)!r}. Rename one, or use `form="dict"`.')
-            kwargs |= given
-        elif form not in DICT_FORMS and len(fields) == 1 and len(names) > 1 and _names_entries(names, field):
+    def _form_for(self, learn: Learner) -> Form:
+        if self.form is not None:
+            return self.form
+        dl = _source(learn)
+        ours_alone = isinstance(dl, SequenceDL) and not dl.lens_asked  # then the model has never seen a `Padded`
+        return NAMED_FORMS["data" if ours_alone or not self._inputs or asked_for(learn.model) else "padded"]
+
+    def before_batch(self, learn: Learner) -> None:
+        "Leave plain tensors for the other callbacks, and meet them again as the model is called."
+        self.release()
+        if any(isinstance(field, DictBatch) for field in (*learn.xb, *learn.yb)):
+            device = next(learn.model.parameters()).device
+            learn.xb, learn.yb = move_dicts(learn.xb, device), move_dicts(learn.yb, device)
+        self._lead, self.padded_output = first_carrier(learn.xb), None
+        self._inputs = {at: x for at, x in enumerate(learn.xb) if isinstance(x, Padded)}
+        asked, form = asked_for(learn.model), self._form_for(learn)
+        if asked and self._lead is None:
+            _check_without_lens(learn, f"The model takes `{min(asked)}`")
+        learn.xb, learn.yb = tuple(map(_data, learn.xb)), tuple(map(_data, learn.yb))
+        needs_lens, mixed = bool(self._inputs and (asked or form.needs_lens)), False
+        if learn.training and (mixer := find_callback(learn, MixHandler)):
+            prepare_mixing(learn, mixer, next(iter(self._inputs.values())) if needs_lens else None)
+            mixed = needs_lens
+        if needs_lens or not form.is_plain or any(isinstance(x, DictBatch) for x in learn.xb):
+            self._detour.enter_context(detoured(learn.model, partial(self._call, learn, learn.model, form, mixed)))
+
+    def _call(self, learn: Learner, model: nn.Module, form: Form, mixed: bool, *args: Any, **kwargs: Any) -> object:
+        self._detour.close()
+        fields = list(args)
+        for at, before in self._inputs.items():
+            now = unstack_mixed(args[at], before) if mixed else before.with_data(args[at])
+            fields[at] = self._inputs[at] = type(now)((plain(now.data), lens_as(now.lens)))
+        self._lead, dict_targets = first_carrier(fields), any(isinstance(y, DictBatch) for y in learn.yb)
+        forward, describe = partial(model.forward, **kwargs), partial(_describe, learn)
+        output, self.padded_output = form.run(
+            fields, ModelCall(model, forward, describe, partial(self.per_step, learn), dict_targets)
+        )
+        return output
+
+    def after_pred(self, learn: Learner) -> None:
+        "Give a `LengthAwareLoss` the lengths of the output."
+        if not hasattr(learn.loss_func, "with_lens"):
+            return
+        (bs, width), extent = learn.pred.shape[:2], self.padded_output
+        if self._lead is None:
+            _check_without_lens(learn, "The loss needs lengths")
+            extent = Extent(torch.full((bs,), width), 0, "right", (width,))
+        elif extent is None:
+            extent = self._lead.extent.after(inner_model(learn.model))
+        if extent.widths != (width,):
             raise ValueError(
-                f"`forward` takes `{names[0]}` and `{names[1]}`, which are entries of the batch. Pass "
-                '`form="kwargs"` to give it those, or `form="dict"` to give it the whole dict.'
+                f"The output should be `(bs, {extent.widths[0]}, classes)`, and is {tuple(learn.pred.shape)}. If the "
+                "model strides, give it a method `out_lens(lens)`."
             )
-        elif form == "tensordict" or (form != "dict" and field.origin is not dict):
-            args.append(_as_collection(field, entries, dict if form == "tensordict" else field.origin))
-        else:
-            args.append(entries)
-    return args, kwargs
+        lens = lens_as(extent.lens, device=learn.pred.device)
+        learn.pred = learn.loss_func.with_lens(learn.pred, lens, extent.side, partial(_describe, learn))
 
+    def check_result(self, learn: Learner) -> None:
+        "If the loss or the prediction is NaN because an item is, raise an error that names the item."
+        result = learn.loss if learn.yb else learn.pred
+        if not self._inputs or not isinstance(result, Tensor) or not plain(result).isnan().any():
+            return
+        try:
+            for at, x in self._inputs.items():
+                if isinstance(x.data, Tensor) and not keeps_nan(learn.dls.train, at):
+                    check_finite(x, partial(_describe, learn))
+        except ValueError:
+            learn.model.zero_grad()  # the next fit would add to these gradients
+            raise
 
-def _names_entries(names: Sequence[str], batch: DictBatch) -> bool:
-    return set(names[:2]) <= {path[0] for path in batch.entries}
+    def release(self) -> None:
+        "Let go of the model and of the batch."
+        self._detour.close()
+        self._inputs, self._lead = {}, None
 
-# %% ../../nbs/training/feed.ipynb #932b0ff1
-def model_arguments(
-    model: Any,
-    fields: Sequence[Any],  # The inputs of the batch: each sequence a `Padded`, and each dict a `DictBatch`
-    form: str | None = None,  # From the table above; `None` is `"data"`
-    describe: Callable[[int], str] = describe_item,  # How an error names a row
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    "The positional and the keyword arguments to call `model` with."
-    names, ragged = argument_names(model), [one for one in fields if isinstance(one, Padded | DictBatch)]
-    if form in PADDING_FREE and not any(isinstance(one, Padded) for one in fields):
-        raise ValueError(
-            f'`form="{form}"` needs a sequence input with its lengths: use a `SeqBlock`, or `with_lens=True` on a '
-            "stock loader. In a `DictBlock`, `nested_keys` makes entries jagged."
-        )
-    if form in DICT_FORMS and not any(isinstance(one, DictBatch) or is_dict(one) for one in fields):
-        raise ValueError(f'`form="{form}"` needs an input that is a dict. Use a `DictBlock`, or leave out `form`.')
-    converters: dict[Any, Callable[[Padded], Any]] = {"jagged": as_jagged, "flat": as_flat, "padded": lambda x: x}
-    convert = (converters | {"packed": lambda x: as_packed(x, describe)}).get(form, lambda x: x.data)
-    args, kwargs = _dict_inputs([convert(one) if isinstance(one, Padded) else one for one in fields], form, names)
-    if form == "flat" and "offsets" in names:
-        offsets = [one.offsets for one in args if isinstance(one, Flat)]
-        kwargs["offsets"] = offsets[0] if len(offsets) == 1 else tuple(offsets)
-        args = [one.values if isinstance(one, Flat) else one for one in args]
-    asked = asked_for(model) - kwargs.keys() if ragged else frozenset()  # an entry of that name comes first
-    return tuple(args), kwargs | length_arguments(asked, ragged, padded=form not in PADDING_FREE)
-
-# %% ../../nbs/training/feed.ipynb #df2d3aed
-def padded_output(
-    output: Any,  # What the model returned
-    lead: Extent,  # Of the first ragged input
-    is_flat: bool | None = False,  # Has a plain tensor a row for each step? `None` goes by the number of its rows
-) -> tuple[Any, Extent | None]:
-    "`output` with whatever is in a padding-free form padded as `(bs, width, ...)`, and where its real steps then are."
-    if type(output) in (tuple, list):
-        parts = [padded_output(part, lead, None if is_flat and at else is_flat) for at, part in enumerate(output)]
-        return type(output)(part for part, _ in parts), parts[0][1] if parts else None
-    steps = flat_steps(output)
-    if steps is None and is_flat is not False and isinstance(output, Tensor):
-        total = int(lead.lens.sum())
-        steps = (output, lead.lens) if output.shape[:1] == (total,) and (is_flat or total != len(lead.lens)) else None
-    if steps is None:
-        return output, None
-    values, lens = steps[0], steps[1].cpu()
-    like_input = torch.equal(lens, lead.lens)
-    extent = Extent(lens, 0, lead.side, lead.widths) if like_input else Extent(lens, 0, "right", (int(lens.max()),))
-    return spread(values, lens, extent.widths[0], extent.side), extent
-
-# %% ../../nbs/training/feed.ipynb #bf47bd64
-def stack_for_mixing(x: Padded) -> Tensor:
-    data, mask = plain(x.data), x.data_mask
-    return torch.stack([data.masked_fill(~mask, 0), mask.expand_as(data).to(data.dtype)], dim=1)
-
-
-def unstack_mixed(mixed: Tensor, before: Padded) -> Padded:
-    data, real = mixed[:, 0], mixed[:, 1] > 0
-    lens = [
-        real.movedim(dim, 1).reshape(*real.movedim(dim, 1).shape[:2], -1).any(2).sum(1) for dim in before.batch_dims
-    ]
-    return Padded.create(data, torch.stack(lens, 1) if len(lens) > 1 else lens[0], before.dim, before.side)
+# %% ../../nbs/training/feed.ipynb #836b21d9
+@contextmanager
+def detoured(model: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+    "Calls of `model` go to `forward`. Unlike a hook, that may run the model several times."
+    own = vars(model).get("forward")  # `torch.compile` and accelerate keep theirs there
+    vars(model)["forward"] = forward
+    try:
+        yield
+    finally:
+        vars(model).pop("forward", None)
+        vars(model).update({} if own is None else {"forward": own})

@@ -5,20 +5,26 @@
 # %% ../../nbs/training/gather.ipynb #8d7661fe
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastai.callback.core import GatherPredsCallback
+from fastai.interpret import Interpretation
+from fastai.learner import Learner
 from fastai.torch_core import to_concat
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..batch.core import IGNORE_INDEX, Padded, TensorSteps, TensorTranscript, plain
+from ..batch.core import IGNORE_INDEX, Carrier, Extent, Padded, TensorSteps, TensorTranscript, plain
 from ..batch.dicts import DictBatch, DictBatches
-from ..batch.extent import Extent
-from ..batch.seqlist import gathered
+from ..batch.seqlist import SeqList, gathered
+from ..loaders.lineage import caller
+from ..loaders.sequence import SequenceDL
+from ..nn.signature import inner_model
+from .ranks import find_callback, pool_batches
 
 # %% auto #0
-__all__ = ['BatchLayout']
+__all__ = ['BatchLayout', 'Gathering']
 
 # %% ../../nbs/training/gather.ipynb #3047e65a
 @dataclass
@@ -30,25 +36,25 @@ class BatchLayout:
     output: Extent | None
 
     @classmethod
-    def of(cls, xb: Sequence[Any], yb: Sequence[Any], model: Any) -> BatchLayout:
-        inputs = [Extent.of(x) if isinstance(x, Padded | DictBatch) else None for x in xb]
+    def of(cls, xb: Sequence[object], yb: Sequence[object], model: nn.Module | None) -> BatchLayout:
+        inputs = [x.extent if isinstance(x, Carrier) else None for x in xb]
         lead = next(filter(None, inputs), None)
         return cls(inputs, [_target_extent(y, lead) for y in yb], lead and lead.after(model))
 
-    def with_lens(self, xb: Sequence[Any]) -> tuple[Any, ...]:
+    def with_lens(self, xb: Sequence[object]) -> tuple[object, ...]:
         "The inputs `xb`, each sequence as a `Padded` again."
         return tuple(extent and extent.on(x, [extent.dim]) or x for x, extent in zip(xb, self.inputs))
 
-    def readings(self, pred: Any) -> list[Padded | None]:
+    def readings(self, pred: Tensor) -> list[Padded | None]:
         "`pred` with lengths on each axis that could be time: the target's, the one after the batch axis, the input's."
         target_dims = [target.dim for target in self.targets if target is not None]
         extents = filter(None, [self.output, *self.targets])
         return [extent.on(pred, [dim]) for extent in extents for dim in [*target_dims, 0, extent.dim]]
 
 # %% ../../nbs/training/gather.ipynb #3ddb77cd
-def _target_extent(y: Any, lead: Extent | None) -> Extent | None:
+def _target_extent(y: object, lead: Extent | None) -> Extent | None:
     if isinstance(y, Padded):
-        return Extent.of(y)
+        return y.extent
     if isinstance(y, TensorTranscript):
         y = plain(y).cpu()
         real = (~y.isnan() if y.is_floating_point() else y != IGNORE_INDEX)[..., None].flatten(2).any(2)
@@ -56,16 +62,16 @@ def _target_extent(y: Any, lead: Extent | None) -> Extent | None:
     return Extent(lead.lens, 0, lead.side, lead.widths) if lead and isinstance(y, TensorSteps) else None
 
 
-def _joined(batches: Sequence[Padded | None]) -> Any:
+def _joined(batches: Sequence[Padded | None]) -> Tensor | SeqList | None:
     "The items of all `batches` without padding, or `None` if one of them has no lengths."
     if any(batch is None for batch in batches):
         return None
     return gathered([row for batch in batches if batch is not None for row in batch.unpad()])
 
 
-def unpad_fields(batches: Sequence[Sequence[Any]], extents: Sequence[Sequence[Extent | None]]) -> list[Any]:
+def unpad_fields(batches: Sequence[Sequence[Any]], extents: Sequence[Sequence[Extent | None]]) -> list[object]:
     "Gathered inputs or targets as a single batch, whose padded fields have lost their padding."
-    fields = []
+    fields: list[object] = []
     for column, column_extents in zip(zip(*batches), zip(*extents)):
         if isinstance(column[0], DictBatch):
             fields.append(DictBatches(column))
@@ -75,7 +81,7 @@ def unpad_fields(batches: Sequence[Sequence[Any]], extents: Sequence[Sequence[Ex
     return [tuple(fields)]
 
 
-def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step: bool | None) -> list[Any]:
+def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step: bool | None) -> list[object]:
     "Gathered outputs as a single batch. The time axis is the first that has the right width in every batch."
     if isinstance(preds[0], tuple | list):
         parts = (unpad_outputs(column, layouts, None if per_step else per_step)[0] for column in zip(*preds))
@@ -95,3 +101,46 @@ def unpad_outputs(preds: Sequence[Any], layouts: Sequence[BatchLayout], per_step
             "padding cannot be removed. Give the model a method `out_lens(lens)`, and the loader lengths."
         )
     return [to_concat(list(preds)) if found is None else found]
+
+# %% ../../nbs/training/gather.ipynb #7a269009
+class Gathering:
+    "The part of `VarLenCallback` that unpads what `get_preds` has gathered."
+
+    def __init__(self) -> None:
+        self._layouts: list[BatchLayout] = []
+        self._gave_steps = False  # Was the latest output in a padding-free form?
+
+    def release(self) -> None:
+        self._layouts = []
+
+    def before_batch(self, learn: Learner) -> None:
+        if not learn.training and find_callback(learn, GatherPredsCallback):
+            self._layouts.append(BatchLayout.of(learn.xb, learn.yb, inner_model(learn.model)))
+
+    def after_pred(self, learn: Learner, padded_output: Extent | None) -> None:
+        self._gave_steps = padded_output is not None
+        if self._gave_steps and not learn.training and self._layouts:
+            self._layouts[-1].output = padded_output
+
+    def after_validate(self, learn: Learner, per_step: Callable[[], bool | None]) -> None:
+        gather, layouts, self._layouts = find_callback(learn, GatherPredsCallback), self._layouts, []
+        if gather is None:
+            return
+        layouts = pool_batches(learn, gather, layouts)
+        if not any(any(layout.inputs) for layout in layouts):
+            return
+        interpreting = getattr(learn.dl, "one_ordered_batch", False)
+        if gather.with_input and isinstance(learn.dl, SequenceDL) and not interpreting:
+            gather.inputs = unpad_fields(gather.inputs, [layout.inputs for layout in layouts])
+        elif gather.with_input:
+            if not interpreting and caller(Interpretation.__getitem__) is not None:
+                raise TypeError("`Interpretation` cannot keep the lengths of a stock loader. Pass `dl_type=BucketDL`.")
+            inputs = [layout.with_lens(xb) for xb, layout in zip(gather.inputs, layouts)]
+            # `Interpretation` would take a lone `Padded` for two inputs
+            gather.inputs = [(xb,) if interpreting and len(xb) == 1 else xb for xb in inputs]
+        if interpreting or isinstance(learn.dl, list):  # fastai is about to decode these as one batch
+            return
+        if gather.with_targs:
+            gather.targets = unpad_fields(gather.targets, [layout.targets for layout in layouts])
+        if gather.with_preds:
+            gather.preds = unpad_outputs(gather.preds, layouts, self._gave_steps or per_step())

@@ -6,12 +6,15 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastcore.foundation import L
-from torch import nn
+from fasttransform import Transform
+from torch import Tensor, nn
 
 from ..items.missing import keeps_nan
 from ..loaders.normalize import SeqNormalize, training_stats
@@ -32,7 +35,7 @@ _MODELS = {"cnn": SeqCNN, "rnn": SeqRNN, "transformer": SeqTransformer}
 _EMBEDDING_SIZE = 64
 
 
-def _build(name: Any, task: Task, config: dict[str, Any]) -> SeqModel:
+def _build(name: str, task: Task, config: dict[str, Any]) -> SeqModel:
     if not isinstance(name, str) or name not in _MODELS:
         raise ValueError(f'`model` must be "cnn", "rnn", "transformer" or an instance of `nn.Module`, not {name!r}.')
     config = {"dim": task.x.dim, "per_step": task.per_step, "fill_nan": keeps_nan(task.dls.train, 0), **config}
@@ -44,18 +47,18 @@ def _build(name: Any, task: Task, config: dict[str, Any]) -> SeqModel:
     return _MODELS[name](**config)
 
 
-def _tfms(dl: Any, stage: str) -> list[Any]:
+def _tfms(dl: TfmdDL, stage: str) -> list[Transform]:
     return list(getattr(getattr(dl, stage, None), "fs", ()))
 
 
-def _normalize(model: Any, dls: Any) -> None:
+def _normalize(model: nn.Module, dls: DataLoaders) -> None:
     if not isinstance(model, SeqModel):
         raise ValueError("`normalize=True` is for a `SeqModel`. For your own, add `SeqNormalize()` to `batch_tfms`.")
     stats = training_stats(dls.train)[0]
     model.set_stats(stats.mean, stats.std)
 
 
-def _warn_if_text_is_padded(dl: Any) -> None:
+def _warn_if_text_is_padded(dl: TfmdDL) -> None:
     if not isinstance(dl, SequenceDL) and any(map(is_text_padder, _tfms(dl, "before_batch"))):
         warnings.warn(
             "These text loaders keep no lengths, so the model will read their padding. Pass `dl_type=BucketDL`.",
@@ -63,13 +66,13 @@ def _warn_if_text_is_padded(dl: Any) -> None:
         )
 
 
-def _is_stock_loss(loss: Any) -> bool:
+def _is_stock_loss(loss: object) -> bool:
     "Is it fastai's or torch's, and so unaware of padding? A loss of the user's own is left as it is."
     return hasattr(loss, "reduction") and type(loss).__module__.partition(".")[0] in ("fastai", "torch")
 
 # %% ../../nbs/training/learner.ipynb #4cd62036
 def seq_learner(
-    dls: Any,  # `DataLoaders` of sequences
+    dls: DataLoaders,  # Of sequences
     model: str | nn.Module | None = None,  # `"cnn"`, the default, `"rnn"`, `"transformer"`, or your own module
     *,
     config: Mapping[str, Any] | None = None,  # Arguments for `SeqCNN`, `SeqRNN` or `SeqTransformer`
@@ -77,8 +80,8 @@ def seq_learner(
     y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
     normalize: bool | None = None,  # Standardise the input inside the model? `None`: if it is built here
     form: str = "data",  # What the input reaches forward as, such as `"jagged"` or `"kwargs"`
-    loss_func: Any = None,  # `None` reads it from `dls`
-    cbs: Any = None,  # Callbacks. `VarLenCallback` is added unless one is among them
+    loss_func: Callable[..., Tensor] | None = None,  # `None` reads it from `dls`
+    cbs: Callback | Sequence[Callback] | None = None,  # Callbacks. `VarLenCallback` is added unless one is among them
     **kwargs: Any,  # For `Learner`: `metrics`, `lr`, `wd`, `opt_func` and so on
 ) -> Learner:
     "A `Learner` whose model is told each item's length. `dls` stay as they are."

@@ -8,12 +8,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
-from fastai.learner import AvgLoss, AvgMetric, AvgSmoothLoss, Learner, Recorder
+from fastai.callback.core import Callback, GatherPredsCallback
+from fastai.learner import AvgLoss, AvgMetric, AvgSmoothLoss, Learner, Metric, Recorder
 from fastai.torch_core import num_distrib, to_detach, to_device
 from fastcore.basics import detuplify
 from fastcore.foundation import L
+from torch import nn
 
 from ..loaders.planned import PlannedDL
 from ..planning.shards import Shard
@@ -23,7 +25,11 @@ from .agreement import from_all
 __all__ = ['PooledMetric', 'join_ranks', 'pool_metrics', 'leave_ranks', 'pool_batches']
 
 # %% ../../nbs/training/ranks.ipynb #84244b8d
-def find_callback(learn: Learner, kind: type) -> Any:
+Layout = TypeVar("Layout")
+Found = TypeVar("Found", bound=Callback)
+
+
+def find_callback(learn: Learner, kind: type[Found]) -> Found | None:
     return next((cb for cb in learn.cbs if isinstance(cb, kind)), None)
 
 
@@ -47,22 +53,22 @@ def _without_gathering() -> Iterator[None]:
         os.environ["WORLD_SIZE"] = before
 
 
-def _average_in(metric: Any) -> Any:
+def _average_in(metric: Metric) -> Any:
     "The object whose `total` and `count` are all of the metric's state, if there is one."
     from fastai.metrics import LossMetric  # these load scikit-learn
 
-    from fastai_varlen.nn.metrics import OnRealSteps
+    from fastai_varlen.nn.metrics import OnRealSteps, is_additive
 
     if isinstance(metric, OnRealSteps):
         return _average_in(metric.metric)
     stock = type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
-    return metric if stock or getattr(metric, "adds_up", False) else None
+    return metric if stock or is_additive(metric) else None
 
 
 class _AsOnRank:
     "The learner with another process's batch. All processes ask for the same parts, so only those are sent."
 
-    def __init__(self, learn: Learner, rank: int, parts: dict[str, list[Any]]):
+    def __init__(self, learn: Learner, rank: int, parts: dict[str, list]):
         self._learn, self._rank, self._parts = learn, rank, parts
 
     def __getattr__(self, name: str) -> Any:
@@ -78,7 +84,7 @@ class _AsOnRank:
 class PooledMetric:
     "Stands in for a metric in fastai's `Recorder`, and gives it each batch of each process once."
 
-    def __init__(self, metric: Any):
+    def __init__(self, metric: Metric):
         self.metric, self._to_add_up = metric, False
 
     def __getattr__(self, name: str) -> Any:
@@ -103,7 +109,7 @@ class PooledMetric:
                 self.metric.accumulate(view)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> object:
         if self._to_add_up:
             self._to_add_up, average = False, _average_in(self.metric)
             average.total, average.count = map(sum, zip(*from_all((average.total, average.count))))
@@ -138,16 +144,16 @@ def leave_ranks(learn: Learner) -> None:
         vars(recorder).update(loss=recorder.loss.metric, smooth_loss=recorder.smooth_loss.metric)
 
 # %% ../../nbs/training/ranks.ipynb #e2c71471
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: nn.Module) -> nn.Module:
     "The user's model, if `model` is the wrapper that `ShardedTrainer` puts around it for a training batch."
     return vars(model).get("_varlen_wraps", model)
 
 # %% ../../nbs/training/ranks.ipynb #f49e0355
 def pool_batches(
     learn: Learner,
-    gather: Any,  # The `GatherPredsCallback`
-    layouts: list[Any],  # A `BatchLayout` for each batch of this process
-) -> list[Any]:
+    gather: GatherPredsCallback,
+    layouts: list[Layout],  # A `BatchLayout` for each batch of this process
+) -> list[Layout]:
     "Put the batches of all processes into `gather`, in the plan's order and without repeats. Returns their layouts."
     if (shard := shard_of(learn)) is None:
         return layouts

@@ -6,10 +6,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
+from fastai.data.core import DataLoaders
 from fastai.data.transforms import get_c
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
 from torch import Tensor
@@ -32,7 +33,7 @@ def _is_whole(x: Tensor) -> bool:
 class Task:
     "The sizes and the loss that `dls` call for. Each is worked out when it is first asked for."
 
-    def __init__(self, dls: Any):
+    def __init__(self, dls: DataLoaders):
         self.dls = dls
         batch = first_batch(dls.train)
         self.n_inp = getattr(dls, "n_inp", max(len(batch) - 1, 1))
@@ -127,7 +128,7 @@ class Task:
         return _is_whole(self.y) and self.y.ndim == 1 + self.per_step
 
     @cached_property
-    def loss_func(self) -> Any:
+    def loss_func(self) -> Callable[..., Tensor]:
         if (loss := self._block_setting(self.n_inp, "loss_func")) is not None:
             return loss
         if (loss := getattr(self.dls.train.dataset, "loss_func", None)) is not None:
