@@ -10,10 +10,10 @@ from .audio.block import AudioBlock
 from .audio.cache import WindowCache
 from .audio.core import TensorAudio, TensorMel
 from .audio.data import WindowDataLoaders
-from .audio.decoder import AudioFileError
 from .audio.files import get_audio_files, read_header
 from .audio.loader import WindowBlock, WindowDL
 from .audio.mel import MelSpec
+from .audio.paths import AudioFileError
 from .audio.plots import play_audio, show_scores, show_windows
 from .audio.predict import aggregate_windows, predict_recordings
 from .audio.read import read_audio

@@ -23,7 +23,7 @@ import numpy as np
 from filelock import FileLock
 from torch.utils.data import get_worker_info
 
-from .decoder import Samples, file_stamp
+from .paths import Samples, file_stamp
 
 # %% auto #0
 __all__ = ['WindowCache']

@@ -5,200 +5,157 @@
 # %% ../../nbs/audio/decoder.ipynb #ac296f31
 from __future__ import annotations
 
-import io
 import os
 import re
-import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import lru_cache
-from os import PathLike
-from threading import Lock
-from typing import Any
+from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 import soundfile as sf
-from numpy.typing import NDArray
+
+from .compressed import joined, open_compressed
+from .paths import AudioFileError, FilePath, Samples, existing_file
 
 # %% auto #0
-__all__ = ['AudioFileError', 'Decoder']
+__all__ = ['Reader', 'Decoder', 'AudioFileError']
 
-# %% ../../nbs/audio/decoder.ipynb #4d9419f8
-class AudioFileError(ValueError):
-    "A recording that cannot be used."
+# %% ../../nbs/audio/decoder.ipynb #c5801694
+_all_ = ["AudioFileError"]
 
-    def __init__(self, path: Any, reason: str | None = None):
-        self.path, self.reason = path, reason
-        # A worker process rebuilds an error from its whole message
-        super().__init__(path if reason is None else f"Cannot read {path}: {reason}. Mend the file or leave it out.")
+# %% ../../nbs/audio/decoder.ipynb #a55cbb3b
+class Reader(Protocol):
+    "What a `Decoder` needs of the library that reads a format."
 
-# %% ../../nbs/audio/decoder.ipynb #06f9f003
-Samples = NDArray[np.float32]
+    frames: int
+    samplerate: int
+    channels: int
+    knows_length: bool
+
+    @property
+    def cut_short(self) -> bool:
+        "Is `frames` less than the header claims?"
+
+    @property
+    def damaged(self) -> bool:
+        "Has silence stood in for some of what was read?"
+
+    def go_to(self, start: int) -> int:
+        "Before any read, move to that sample or to an earlier one, and say which."
+
+    def take(self, count: int) -> Samples:
+        "The next samples as `(channels, time)`: fewer than `count` only at the end of the data."
+
+    def close(self) -> None: ...
+
+# %% ../../nbs/audio/decoder.ipynb #6065988c
 _BLOCK = 2**18  # Samples decoded at a time
 _UNKNOWN_LENGTH = 2**63 - 1
-_MP3_LEAD = 16 * 1152  # A frame may keep its bits in the ten before it
-_MP3_RATE_RANGE = 40  # The highest bit rate over the lowest
-_OGG_LEAD = 8192  # The longest Vorbis block
-_OGG_PAGE_BYTES, _OGG_PAGE_SAMPLES = 65_307, 255 * 4096  # The most that a page holds
-_stderr_lock = Lock()
+_STREAMED_BYTES = 2**31 - 2**16  # A recorder that cannot know a WAV's size writes at least this
+_COMPRESSED = re.compile(rb"OggS|ID3|\xff[\xe0-\xff]")  # soundfile would take these too, and misread some
 
 
-class _Stream(sf.SoundFile):
+class _Forwards(sf.SoundFile):
     def seekable(self) -> bool:
-        return False  # or else soundfile seeks after each read
-
-    def close(self) -> None:
-        super().close()
-        if hasattr(self.name, "close"):
-            self.name.close()
+        return False  # or else soundfile seeks after each read, which fails where a FLAC ends early
 
 
-@contextmanager
-def _no_stderr() -> Iterator[None]:
-    "The MP3 decoder prints an error for the frames after each seek, which we throw away."
-    with _stderr_lock, open(os.devnull, "w") as nowhere:
-        stderr = os.dup(2)
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-
-
-def _last_page_start(path: Any) -> int:
-    "The sample at which the last page of an OGG file starts, or 0 if that cannot be told."
-    with open(path, "rb") as file:
-        file.seek(max(os.path.getsize(path) - 3 * _OGG_PAGE_BYTES, 0))
-        pages = file.read().rsplit(b"OggS\0", 4)[1:]
-    ends = [struct.unpack_from("<q", page, 1)[0] for page in pages if len(page) > 9]
-    return max(min(ends[-2:]), 0) if len(ends) > 1 else 0
-
-
-def existing_file(path: Any) -> str:
-    if not isinstance(path, str | PathLike):
-        raise TypeError(f"A recording is given by its path, not by a {type(path).__name__}: {path!r:.80}")
-    if not os.path.isfile(path := os.path.expanduser(path)):
-        raise AudioFileError(path, "it is a folder" if os.path.isdir(path) else "there is no such file")
-    return path
-
-
-def file_stamp(path: Any) -> tuple[str, tuple[int, ...]]:
-    "The path, and numbers that change with the file: its size and its date come first."
-    stat = os.stat(path := existing_file(path))
-    return path, (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-
-
-class _Stretched(io.BufferedReader):
-    "An MP3 that seems longer than it is, so that libsndfile guesses no length that cuts it short."
+class _PlainReader:
+    damaged = False
 
     def __init__(self, path: str):
-        super().__init__(io.FileIO(path))
-        self.size = os.path.getsize(path)
+        self.name = path if os.name == "nt" else os.fsencode(path)
+        self.file = file = _Forwards(self.name)
+        self.frames, self.samplerate, self.channels = file.frames, file.samplerate, file.channels
+        self.format, self.knows_length, self._at = file.format, file.frames != _UNKNOWN_LENGTH, 0
 
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        return (
-            super().seek(self.size * _MP3_RATE_RANGE + offset)
-            if whence == os.SEEK_END
-            else super().seek(offset, whence)
-        )
+    @property
+    def cut_short(self) -> bool:
+        "libsndfile corrects the length of a WAV that was cut off, and says so only in its log."
+        sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", self.file.extra_info, re.MULTILINE)
+        return sizes is not None and int(sizes[2]) < int(sizes[1]) < _STREAMED_BYTES
 
-    def readinto(self, buffer: Any) -> int:
-        is_tag = self.tell() == self.size * _MP3_RATE_RANGE - len(buffer)  # the decoder looks for one at the end
-        return len(buffer) if is_tag else super().readinto(buffer)
+    @property
+    def suits(self) -> bool:
+        "It does not if the WAV holds MP3, or goes on far past a header that says that it is empty."
+        if self.frames:
+            return not self.file.subtype.startswith("MPEG")
+        stated = re.search(r"^(?:RIFF|FORM) : (\d+)", self.file.extra_info, re.MULTILINE)
+        return stated is None or os.path.getsize(self.name) < int(stated[1]) + 128
+
+    def close(self) -> None:
+        self.file.close()
+
+    def go_to(self, start: int) -> int:
+        try:
+            self._at = self.file.seek(start)
+        except sf.LibsndfileError:  # in a damaged file; reading from the top still works
+            self.close()
+            self.file = _Forwards(self.name)
+        return self._at
+
+    def take(self, count: int) -> Samples:
+        block, read = np.empty((count, self.channels), np.float32), 0
+        try:
+            read = len(self.file.read(out=block))
+        except sf.LibsndfileError:
+            with suppress(sf.LibsndfileError):
+                read = max(self.file.tell() - self._at, 0)
+        self._at += read
+        return block[:read].T
 
 
-@lru_cache(2**17)
-def _understates(path: str, stamp: tuple[int, ...], frames: int) -> bool:
-    "Is there audio after `frames`? An MP3 without a Xing tag has its length guessed from its first frame's bit rate."
-    with open(path, "rb") as file:
-        head = file.read(10)
-        file.seek(10 + sum(byte << 7 * at for at, byte in enumerate(head[:5:-1])) if head.startswith(b"ID3") else 0)
-        if re.search(b"Xing|Info", file.read(64)):
-            return False
-    with suppress(sf.LibsndfileError), _no_stderr(), _Stream(_Stretched(path)) as audio:
-        audio.seek(frames + 1152)
-        return len(audio.read(1)) > 0
-    return False
-
-
-def _open(path: str, stretched: bool = False) -> _Stream:
+def _open(path: str) -> Reader:
     try:
-        with _no_stderr() if path.lower().endswith(".mp3") else nullcontext():
-            return _Stream(_Stretched(path) if stretched else path if os.name == "nt" else os.fsencode(path))
-    except sf.LibsndfileError as error:
-        reason = "it is damaged, or not WAV, FLAC, OGG, MP3 or AIFF" if os.path.getsize(path) else "it is empty"
-        raise AudioFileError(path, reason if os.access(path, os.R_OK) else "permission is denied") from error
+        with open(path, "rb") as file:
+            head = file.read(4)
+    except PermissionError as error:
+        raise AudioFileError(path, "permission is denied") from error
+    if not head:
+        raise AudioFileError(path, "it is empty")
+    # libsndfile tries its MP3 decoder, which prints, on a file of that name that starts with anything else
+    if not _COMPRESSED.match(head) and (head in (b"RIFF", b"fLaC", b"FORM") or not path.lower().endswith(".mp3")):
+        with suppress(sf.LibsndfileError):
+            if (reader := _PlainReader(path)).suits:
+                return reader
+            reader.close()
+    return open_compressed(path)
 
 # %% ../../nbs/audio/decoder.ipynb #4a9011f7
 class Decoder:
     "A recording, read forwards from one place."
 
-    def __init__(self, path: str | PathLike):
+    def __init__(self, path: FilePath):
         self.path = existing_file(path)
-        self.file = _open(self.path)
-        self._stretched = self.file.format == "MP3" and _understates(*file_stamp(path), self.file.frames)
-        if self._stretched:
-            self._reopen()
-        self.frames, self.sr, self.channels = self.file.frames, self.file.samplerate, self.file.channels
-        self.knows_length = self.frames != _UNKNOWN_LENGTH and not self._stretched
-        self.at, self.ended = 0, False
+        self.file = file = _open(self.path)
+        self.frames, self.sr, self.channels = file.frames, file.samplerate, file.channels
+        self.knows_length, self.at, self.ended = file.knows_length, 0, False
 
     def __enter__(self) -> Decoder:
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self.file.close()
-
-    def _reopen(self) -> None:
-        self.file.close()
-        self.file = _open(self.path, self._stretched)
 
     def move_to(self, start: int) -> None:
         "Go to sample `start`, before any read."
         if not start or start >= self.frames:
             self.ended = start >= self.frames
             return
-        with _no_stderr() if self.file.format == "MP3" else nullcontext():
-            try:
-                if target := self._safe_seek(start):
-                    self.at = self.file.seek(target)
-            except sf.LibsndfileError:  # in a damaged file; reading from the top still works
-                self._reopen()
-            for _ in self.blocks(start - self.at):
-                pass
-
-    def _safe_seek(self, start: int) -> int:
-        if self.file.format == "MP3":
-            return max(start - _MP3_LEAD, 0)
-        if self.file.format == "OGG" and start > self.frames - _OGG_PAGE_SAMPLES - _OGG_LEAD:
-            return max(min(start, _last_page_start(self.path) - _OGG_LEAD), 0)
-        return start
+        self.at = self.file.go_to(start)
+        for _ in self.blocks(start - self.at):
+            pass
 
     def blocks(self, frames: int | None = None) -> Iterator[Samples]:
         "The next `frames` samples, or all, in blocks `(channels, time)`. They stop where the data does."
         stop = self.frames if frames is None else min(self.at + frames, self.frames)
         while self.at < stop and not self.ended:
-            block = np.empty((min(stop - self.at, _BLOCK), self.channels), np.float32)
-            try:
-                n = len(self.file.read(out=block))
-            except sf.LibsndfileError:
-                n, self.ended = self._read_before_error(), True
-            self.at, self.ended = self.at + n, self.ended or n < len(block)
-            if self.file.subtype in ("FLOAT", "DOUBLE") and not np.isfinite(block[:n]).all():
+            block = self.file.take(wanted := min(stop - self.at, _BLOCK))
+            self.at, self.ended = self.at + block.shape[1], block.shape[1] < wanted
+            if not np.isfinite(block).all():
                 raise AudioFileError(self.path, "it holds NaN or infinite samples")
-            yield block[:n].T
-
-    def _read_before_error(self) -> int:
-        try:
-            return max(self.file.tell() - self.at, 0)
-        except sf.LibsndfileError:
-            return 0
+            yield block
 
     def read(self, frames: int | None = None) -> Samples:
         "The next `frames` samples, or all, as `(channels, time)`. Memory follows the data, not the header."
         return joined(list(self.blocks(frames)), self.channels)
-
-# %% ../../nbs/audio/decoder.ipynb #619ade6e
-def joined(blocks: list[Samples], channels: int) -> Samples:
-    return blocks[0] if len(blocks) == 1 else np.concatenate([np.empty((channels, 0), np.float32), *blocks], axis=1)

@@ -6,39 +6,86 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable
-from functools import lru_cache
+import warnings
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 from fastcore.foundation import L
 
-from .decoder import AudioFileError, Decoder, file_stamp
+from .decoder import Decoder
+from .paths import AudioFileError, per_file
 
 # %% auto #0
 __all__ = ['get_audio_files', 'AudioHeader', 'read_header']
 
-# %% ../../nbs/audio/files.ipynb #a03c5ba3
-_EXTENSIONS = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".w64", ".rf64"}
+# %% ../../nbs/audio/files.ipynb #ac0f5bc2
+_EXTENSIONS = {
+    *(".wav", ".wave", ".w64", ".rf64", ".bwf", ".flac", ".aif", ".aiff", ".aifc", ".au", ".caf", ".wv", ".ape"),
+    *(".mp3", ".mp2", ".ogg", ".oga", ".opus", ".m4a", ".m4b", ".aac", ".weba", ".mka", ".wma", ".amr", ".3ga", ".ac3"),
+    *(".mp4", ".mov", ".3gp", ".webm", ".mkv", ".avi"),
+}
+_OURS = {".pkl", ".pth", ".windows", ".windows-lock", ".windows-partial", ".windows-size"}  # Exports, weights, a cache
+_NOT_AUDIO = {
+    "",
+    ".txt",
+    ".md",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".xml",
+    ".pdf",
+    ".xlsx",
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".db",
+    ".ini",
+}
+_LISTED = 10
+
+
+def listed(lines: Sequence[str]) -> str:
+    "The first few of `lines`, each on a line of its own."
+    more = [f"and {len(lines) - _LISTED} more"] if len(lines) > _LISTED else []
+    return "".join(f"\n  {line}" for line in (*lines[:_LISTED], *more))
 
 
 def _walk(top: Path, recurse: bool) -> Iterable[Path]:
-    "The audio files under `top`, each once. Links wait until all real paths are seen, and so never loop."
+    "The files under `top`, each once. Links wait until all real paths are seen, and so never loop."
     seen, real, links = set(), [top], list[Path]()
     while real or links:
         path = real.pop() if real else links.pop()
-        if (target := os.path.realpath(path)) in seen:
+        if (target := (os.path.realpath(path), path.suffix.lower() in _EXTENSIONS and not path.is_dir())) in seen:
             continue
         seen.add(target)
         if not path.is_dir():
             yield path
             continue
         for entry in sorted(os.scandir(path), key=lambda entry: entry.name, reverse=True):
-            wanted = recurse if entry.is_dir() else os.path.splitext(entry.name)[1].lower() in _EXTENSIONS
-            if wanted and not entry.name.startswith(".") and entry.name != "__MACOSX":
+            if (recurse or not entry.is_dir()) and not entry.name.startswith(".") and entry.name != "__MACOSX":
                 (links if entry.is_symlink() else real).append(path / entry.name)
+
+
+def find_files(tops: Iterable[Path], recurse: bool = True) -> tuple[list[Path], list[Path]]:
+    "The recordings under those folders, and the other files."
+    files = set[Path]()
+    for top in tops:
+        if not top.is_dir():
+            raise FileNotFoundError(f"{top} is no folder. Give the folder that holds the recordings.")
+        files.update(file for file in _walk(top, recurse) if file.suffix.lower() not in _OURS)
+    audio = {file for file in files if file.suffix.lower() in _EXTENSIONS}
+    return sorted(audio), sorted(files - audio)
+
+
+def warn_passed_over(files: Sequence[Path]) -> None:
+    "One warning, which names a file of each folder and extension before it names a second."
+    if files:
+        kinds = {(file.parent, file.suffix): file for file in reversed(files)}
+        names = [str(file) for file in dict.fromkeys([*sorted(kinds.values()), *files])]
+        problem = f"Passing over {len(files)} file(s) whose extension is of no audio format. Convert any recordings:"
+        warnings.warn(problem + listed(names), stacklevel=3)
 
 # %% ../../nbs/audio/files.ipynb #6d1c99f9
 def get_audio_files(
@@ -46,13 +93,11 @@ def get_audio_files(
     recurse: bool = True,  # Look in its subfolders?
     folders: str | Iterable[str] | None = None,  # Look only in these subfolders
 ) -> L:
-    "The WAV, FLAC, OGG, Opus, MP3 and AIFF files under `path`, sorted."
+    "The recordings under `path`, sorted."
     path = Path(path).expanduser()
-    tops = [path] if folders is None else [path / folder for folder in L(folders)]
-    for top in tops:
-        if not top.is_dir():
-            raise FileNotFoundError(f"{top} is no folder. Give the folder that holds the recordings.")
-    return L(sorted({file for top in tops for file in _walk(top, recurse)}))
+    audio, others = find_files([path] if folders is None else [path / folder for folder in L(folders)], recurse)
+    warn_passed_over([file for file in others if file.suffix.lower() not in _NOT_AUDIO])
+    return L(audio)
 
 # %% ../../nbs/audio/files.ipynb #a428ef45
 class AudioHeader(NamedTuple):
@@ -67,7 +112,6 @@ class AudioHeader(NamedTuple):
 _MAX_SECS = 10 * 24 * 3600
 _DENSE = 100  # More samples than this in a byte are either silence or a false header
 _ALWAYS_PLAUSIBLE = 2**24
-_STREAMED_BYTES = 2**31 - 2**16  # A recorder that cannot know a WAV's size writes at least this
 
 
 def _holds_half(audio: Decoder) -> bool:
@@ -75,15 +119,9 @@ def _holds_half(audio: Decoder) -> bool:
     return audio.read(1).size > 0
 
 
-def _lacks_data(audio: Decoder) -> bool:
-    "libsndfile corrects the length of a WAV that was cut off, and says so only in its log."
-    sizes = re.search(r"^data : (\d+) \(should be (\d+)\)", audio.file.extra_info, re.MULTILINE)
-    return sizes is not None and int(sizes[2]) < int(sizes[1]) < _STREAMED_BYTES
-
-
-@lru_cache(2**17)
-def _header(path: str, stamp: tuple[int, ...], verify: bool) -> AudioHeader:
-    if not (size := stamp[0]):
+@per_file
+def _header(path: str, verify: bool) -> AudioHeader:
+    if not (size := os.path.getsize(path)):
         return AudioHeader(0, 0, 0)
     with Decoder(path) as audio:
         frames, sr = audio.frames, audio.sr
@@ -92,7 +130,7 @@ def _header(path: str, stamp: tuple[int, ...], verify: bool) -> AudioHeader:
         elif frames > _MAX_SECS * sr or (frames > max(_DENSE * size, _ALWAYS_PLAUSIBLE) and not _holds_half(audio)):
             claim = f"{frames / sr / 3600:,.1f} hours at {sr} Hz in {size:,} bytes"
             raise AudioFileError(path, f"its header claims an absurd length, {claim}")
-        cut_short = (audio.knows_length and frames < audio.frames) or _lacks_data(audio)
+        cut_short = (audio.knows_length and frames < audio.frames) or audio.file.cut_short
         return AudioHeader(frames, sr, audio.channels, cut_short)
 
 # %% ../../nbs/audio/files.ipynb #e08502e2
@@ -101,4 +139,4 @@ def read_header(
     verify: bool = False,  # Decode the file, and give the length that it really has?
 ) -> AudioHeader:
     "The length, rate and channels of a recording, or an `AudioFileError` that names it."
-    return _header(*file_stamp(path), verify)
+    return _header(path, verify)

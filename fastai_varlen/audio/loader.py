@@ -16,10 +16,10 @@ from fastai.learner import Learner
 from numpy.typing import NDArray
 
 from .cache import as_cache
-from .decoder import AudioFileError
 from .expand import as_window_dataset, window_source
 from .files import read_header
 from .mel import MelSpec
+from .paths import AudioFileError
 from .source import Loaded, LoadWindow
 from .window_index import WindowIndex
 from ..base.checks import Ints, check_choice, check_count

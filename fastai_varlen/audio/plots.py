@@ -17,7 +17,7 @@ from .core import envelope, one_axis
 from .decoder import Decoder
 from .files import read_header
 from .predict import score_columns
-from .read import read_audio, span_blocks
+from .read import Mix, read_audio, span_blocks
 from .windows import audio_windows
 
 # %% auto #0
@@ -55,7 +55,7 @@ def show_windows(
     )
     ax, step, times, bounds, at = one_axis(ctx, figsize), max(count // _POINTS, 1), [], [], first
     with Decoder(path) as audio:
-        for block in (block[0] for block in span_blocks(audio, sr, first, count) if block.size):
+        for block in (block[0] for block in span_blocks(audio, sr, first, count, Mix()) if block.size):
             bounds.append(envelope(block, step))
             times.append((at + np.arange(0, len(block), step)) / sr)
             at += len(block)

@@ -8,16 +8,18 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from os import PathLike
-from typing import Any
+from numbers import Real
+from typing import TypeVar
 
 import numpy as np
 import soxr
 import torch
 
+from .compressed import joined
 from .core import TensorAudio
-from .decoder import AudioFileError, Decoder, Samples, joined
-from ..base.checks import check_count
+from .decoder import Decoder
+from .paths import AudioFileError, FilePath, Samples, per_file
+from ..base.checks import Ints, check_count
 
 # %% auto #0
 __all__ = ['read_audio']
@@ -25,40 +27,74 @@ __all__ = ['read_audio']
 # %% ../../nbs/audio/read.ipynb #7cde3f9e
 _MARGIN = 512  # Samples at the lower of two rates, within which the resampler's filter dies away
 _MAX_UPSAMPLING = 1000
+_MAX_GAIN = 1000  # Levelling leaves a recording of nothing but hiss quiet
+Count = TypeVar("Count", int, Ints)
+CANCELS = "The channels of {} are in opposite phase, so their average is nearly silent. Pick one, as with `channel=0`."
+HAS_GAPS = "{} is damaged in places, which are read as silence."
 
 
-def at_rate(samples: Any, old: Any, new: Any) -> Any:
+def at_rate(samples: Count, old: int, new: int) -> Count:
     "A count or a place, in samples at the rate `old`, as the nearest at `new`."
     return (2 * samples * new + old) // (2 * old)
 
 
-def _mixed_down(samples: Samples) -> Samples:
-    if len(samples) == 1:
-        return samples
-    total = samples[0] + samples[1]  # many times faster than `mean` across interleaved channels
-    for channel in samples[2:]:
-        total += channel
-    total /= len(samples)
-    return total[None]
+def check_mix(channel: int | None, level_db: float | None) -> None:
+    if channel is not None and (isinstance(channel, bool) or not isinstance(channel, int | np.integer)):
+        raise ValueError(f"`channel` counts from 0, which is left; None averages them all. It cannot be {channel!r}.")
+    if level_db is not None and (
+        isinstance(level_db, bool) or not isinstance(level_db, Real) or not -100 <= level_db <= 0
+    ):
+        raise ValueError(f"`level_db` is in decibels from -100 to 0, such as -25, or None. It cannot be {level_db!r}.")
 
 
-def _resampled(audio: Decoder, sr: int, mono: bool, frames: int | None) -> Iterator[Samples]:
+def check_channel(path: FilePath, channels: int, channel: int | None) -> None:
+    if channel is not None and not -channels <= channel < channels:
+        raise ValueError(f"{path} has {channels} channel(s), so it has no `channel={channel}`. They count from 0.")
+
+
+class Mix:
+    "Makes one channel of each block, and notices if averaging cancels them."
+
+    def __init__(self, channel: int | None = None):
+        self.channel, self.apart, self.together = channel, 0.0, 0.0
+
+    def __call__(self, samples: Samples) -> Samples:
+        if self.channel is not None:
+            return samples[self.channel, None]
+        if len(samples) == 1:
+            return samples
+        total = samples[0] + samples[1]  # many times faster than `mean` across interleaved channels
+        for channel in samples[2:]:
+            total += channel
+        self.apart += float(np.square(samples[:, ::61]).sum())
+        self.together += float(np.square(total[::61]).sum())
+        total /= len(samples)
+        return total[None]
+
+    @property
+    def cancels(self) -> bool:
+        "Unrelated channels have as much energy together as apart."
+        return self.apart > 1e-3 and self.together < 0.1 * self.apart
+
+
+def _resampled(audio: Decoder, sr: int, mix: Mix | None, frames: int | None) -> Iterator[Samples]:
     "The next `frames` samples of `audio`, or all, in bounded blocks at the rate `sr`."
-    blocks = map(_mixed_down, audio.blocks(frames)) if mono else audio.blocks(frames)
+    blocks = audio.blocks(frames) if mix is None else map(mix, audio.blocks(frames))
     if sr == audio.sr:
         yield from blocks
         return
     if sr > _MAX_UPSAMPLING * audio.sr:
         raise AudioFileError(audio.path, f"its header claims an absurd rate, {audio.sr} Hz")
-    channels = 1 if mono else audio.channels
+    channels = 1 if mix else audio.channels
     resampler = soxr.ResampleStream(audio.sr, sr, channels)
     for block in blocks:
         yield resampler.resample_chunk(np.ascontiguousarray(block.T)).T
     yield resampler.resample_chunk(np.empty((0, channels), np.float32), last=True).T
 
 
-def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mono: bool = True) -> Iterator[Samples]:
+def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mix: Mix | None) -> Iterator[Samples]:
     "Up to `count` samples from `first` on, both counted at the rate `sr`, in bounded blocks."
+    check_channel(audio.path, audio.channels, mix.channel if mix else None)
     start, margin = first, 0
     if sr != audio.sr:
         margin = _MARGIN * math.ceil(audio.sr / sr)
@@ -67,9 +103,24 @@ def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mono: bo
     frames = None if count is None else at_rate(first + count, sr, audio.sr) + margin - start
     audio.move_to(start)
     at = start * sr // audio.sr - first
-    for block in _resampled(audio, sr, mono, frames):
+    for block in _resampled(audio, sr, mix, frames):
         yield block[:, max(-at, 0) : None if count is None else max(count - at, 0)]
         at += block.shape[1]
+
+
+@per_file
+def recording_level(path: str, channel: int | None, mono: bool) -> float:
+    "The root mean square of a whole recording, about its mean."
+    count, total, squares = 0, 0.0, 0.0
+    with Decoder(path) as audio:
+        for block in span_blocks(audio, audio.sr, 0, None, Mix(channel) if mono else None):
+            values = block.astype(np.float64).ravel()
+            count, total, squares = count + values.size, total + values.sum(), squares + float(values @ values)
+    return math.sqrt(max(squares / count - (total / count) ** 2, 0)) if count else 0.0
+
+
+def gain_to(level_db: float, level: float) -> np.float32:
+    return np.float32(min(10 ** (level_db / 20) / level, _MAX_GAIN) if level else 1)
 
 
 def ends_early(audio: Decoder) -> bool:
@@ -83,23 +134,37 @@ def as_audio(samples: Samples, sr: int) -> TensorAudio:
 
 # %% ../../nbs/audio/read.ipynb #52f6aaa1
 def read_audio(
-    path: str | PathLike,  # A WAV, FLAC, OGG, Opus, MP3 or AIFF file
+    path: FilePath,  # A recording in any usual format
     sr: int | None = None,  # Resample to this rate; `None` keeps the file's
     *,
     start: int = 0,  # The first sample, counted at the file's own rate
     frames: int | None = None,  # The most samples to read, at the file's own rate; `None` reads to the end
     mono: bool = True,  # Average the channels?
+    channel: int | None = None,  # Take only this channel
+    level_db: float | None = None,  # Scale the whole recording to this level, such as -25 dB below full scale
 ) -> TensorAudio:
     "A recording as float32 `(channels, time)`, with full scale at 1."
     for name, value, least in (("sr", sr, 1), ("start", start, 0), ("frames", frames, 0)):
         if value is not None:
             check_count(name, value, least)
+    check_mix(channel, level_db)
+    mix = Mix(channel) if mono or channel is not None else None
     with Decoder(path) as audio:
         if start > audio.frames:
             raise ValueError(f"`start={start}` is past the end of {path}, which has {audio.frames} samples.")
         sr = int(sr or audio.sr)
         count = None if frames is None else at_rate(int(frames), audio.sr, sr)
-        blocks = list(span_blocks(audio, sr, at_rate(int(start), audio.sr, sr), count, mono))
+        samples = joined(
+            list(span_blocks(audio, sr, at_rate(int(start), audio.sr, sr), count, mix)), 1 if mix else audio.channels
+        )
         if ends_early(audio):
             warnings.warn(f"{path} ends before the {audio.frames} samples that its header claims.", stacklevel=2)
-    return as_audio(joined(blocks, 1 if mono else audio.channels), sr)
+        elif audio.file.damaged:
+            warnings.warn(HAS_GAPS.format(path), stacklevel=2)
+        elif audio.at == audio.frames and audio.file.cut_short:
+            warnings.warn(f"{path} ends before its header says, after {audio.at / audio.sr:g} s.", stacklevel=2)
+    if mix and mix.cancels:
+        warnings.warn(CANCELS.format(path), stacklevel=2)
+    if level_db is not None:
+        samples = samples * gain_to(level_db, recording_level(path, channel, mix is not None))
+    return as_audio(samples, sr)

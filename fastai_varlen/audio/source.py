@@ -21,10 +21,11 @@ from torch import Tensor
 
 from .block import AudioSource, usual_rate
 from .cache import Entry, Row, WindowCache
-from .decoder import AudioFileError, Decoder, Samples
+from .decoder import Decoder
 from .files import read_header
 from .mel import MelSpec
-from .read import as_audio, at_rate, span_blocks
+from .paths import AudioFileError, Samples
+from .read import Mix, as_audio, at_rate, span_blocks
 from .windows import Grid, is_windows
 from ..base.checks import Ints, check_choice
 from ..batch.rows import Rows
@@ -71,7 +72,7 @@ def cut_spans(path: Any, sr: int, firsts: Ints, counts: Ints) -> Iterator[Sample
     for run in map(slice, bounds, bounds[1:]):
         with Decoder(path) as audio:
             held, base = np.empty(0, np.float32), int(firsts[run.start])
-            blocks = span_blocks(audio, sr, base, int(ends[run.stop - 1]) - base)
+            blocks = span_blocks(audio, sr, base, int(ends[run.stop - 1]) - base, Mix())
             for first, count in zip(firsts[run].tolist(), counts[run].tolist()):
                 while base + len(held) < first + count and (block := next(blocks, None)) is not None:
                     used = min(first - base, len(held))

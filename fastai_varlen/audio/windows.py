@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .decoder import AudioFileError
 from .files import AudioHeader, get_audio_files, read_header
+from .paths import AudioFileError
 from ..base.checks import Ints, check_choice
 from ..base.scope import scan
 from ..planning.windows import MAX_WINDOWS, TAILS, StepGrid
