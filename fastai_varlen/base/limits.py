@@ -9,7 +9,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 # %% auto #0
-__all__ = ['size_limits', 'SizeLimits']
+__all__ = ['size_limits', 'SizeLimitError', 'SizeLimits']
+
+# %% ../../nbs/base/limits.ipynb #d8031de7
+class SizeLimitError(ValueError):
+    "The input is past one of `size_limits`."
 
 # %% ../../nbs/base/limits.ipynb #fdbc7977
 @dataclass(slots=True)
@@ -24,7 +28,7 @@ class SizeLimits:
     def check(self, limit: str, size: float, problem: Callable[[], str]) -> None:
         "Raise with `problem()`, which says what is too large and the way out, if `size` is past that limit."
         if size > (most := getattr(self, limit)):
-            raise ValueError(f"{problem()} If you mean it, raise `size_limits.{limit}`, which is {most:,}.")
+            raise SizeLimitError(f"{problem()} If you mean it, raise `size_limits.{limit}`, which is {most:,}.")
 
 # %% ../../nbs/base/limits.ipynb #4200fe91
 size_limits = SizeLimits()

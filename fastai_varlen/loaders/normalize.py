@@ -32,7 +32,12 @@ class MaskedStats:
     def add(self, batch: Padded) -> MaskedStats:
         "Count one more batch. The statistics have the axes of an item, with size 1 on the time axis."
         data, axes = plain(batch.data).cpu(), (0, *batch.batch_dims)
-        known = batch.data_mask.cpu() & data.isfinite()
+        n_steps = max(2**20 * data.shape[axes[-1]] // max(data.numel(), 1), 1)  # doubles for a long item come in parts
+        for part, real in zip(data.split(n_steps, axes[-1]), batch.data_mask.cpu().split(n_steps, axes[-1])):
+            self._add(part, real & part.isfinite(), axes)
+        return self
+
+    def _add(self, data: Tensor, known: Tensor, axes: tuple[int, ...]) -> None:
         data = torch.where(known, data.double(), 0)
         count = known.sum(axes, keepdim=True)[0]
         mean = data.sum(axes, keepdim=True)[0] / count.clamp(min=1)
@@ -41,7 +46,6 @@ class MaskedStats:
         share, gap = count.double() / (self.count + count).clamp(min=1), mean - self.mean
         self._squares = self._squares + squares + gap.square() * self.count * share
         self.count, self.mean = self.count + count, self.mean + gap * share
-        return self
 
     @property
     def var(self) -> Tensor:

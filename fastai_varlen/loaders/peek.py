@@ -70,6 +70,9 @@ def input_shapers(dl: TfmdDL) -> dict[int, Any]:
 Look = tuple[Sequence[Any], Callable[[int], str]]
 
 
+_MAX_STEPS = 2**20  # In one batch of a look
+
+
 def _without_augmentation(dl: TfmdDL) -> AbstractContextManager:
     return dl.dataset.set_split_idx(1) if hasattr(type(dl.dataset), "set_split_idx") else nullcontext()
 
@@ -84,14 +87,24 @@ def _name(describe: Callable[[int], str], idxs: Ints | list[int], row: int) -> s
     return describe(idxs[row])
 
 
+def _in_small_parts(idxs: Ints, costs: np.ndarray) -> list[Ints]:
+    "A look needs no batch of `bs` items, so it never pads many to the length of a huge one."
+    if len(idxs) < 2 or len(idxs) * costs[idxs].max() <= _MAX_STEPS:
+        return [idxs]
+    return [part for half in np.array_split(idxs, 2) for part in _in_small_parts(half, costs)]
+
+
 def _planned_batches(dl: PlannedDL, max_items: int | None) -> Iterator[Look]:
     dl, idxs = dl.view(peeking=True, shard=None), _some(dl.n, max_items)
     with _without_augmentation(dl):
         if hasattr(type(dl), "costs"):
-            idxs = idxs[np.argsort(dl.costs()[idxs], kind="stable")]
+            costs = dl.costs()
+            idxs = idxs[np.argsort(costs[idxs], kind="stable")]
+        else:
+            costs = np.zeros(dl.n)
         dl.epoch_plan()  # `fetch` may need what `prepare_epoch` makes
-        plan = dl.cut(idxs)
-    for idxs in map(np.asarray, plan):
+        plan = [part for batch in dl.cut(idxs) for part in _in_small_parts(np.asarray(batch), costs)]
+    for idxs in plan:
         with _without_augmentation(dl):
             dl.before_iter()
             ((batch, kept),) = dl.create_batches([(idxs, idxs, 0)])

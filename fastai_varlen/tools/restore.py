@@ -40,6 +40,7 @@ def restored(learn: Learner) -> Iterator[None]:
     tensors = list(_tensors_in([grads, buffers, opt_state]))
     opt_state = copy.deepcopy(opt_state, {id(tensor): tensor for tensor in tensors})  # all but the tensors
     values, randoms = [tensor.detach().to("cpu", copy=True) for tensor in tensors], get_random_states()
+    devices = [tensor.device for tensor in tensors]  # a first fit moves the model
     learn.cbs = learn.cbs.copy()
     try:
         yield
@@ -47,8 +48,11 @@ def restored(learn: Learner) -> Iterator[None]:
         for table, before in [*((vars(one), before) for one, before in attributes), *tables]:
             table.clear()
             table.update(before)
-        for tensor, value in zip(tensors, values):
-            tensor.data.copy_(value)
+        for tensor, value, device in zip(tensors, values, devices):
+            if tensor.device == device:
+                tensor.data.copy_(value)
+            else:
+                tensor.data = value.to(device)
         for weights, grad in grads:
             weights.grad = grad
         if opt_state is not None:

@@ -5,11 +5,13 @@
 # %% ../../nbs/tools/testing.ipynb #4ab5795a
 from __future__ import annotations
 
+import multiprocessing
 import os
+import pickle
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy, deepcopy
 from itertools import islice
 from typing import Any
@@ -72,6 +74,16 @@ def _leaving_no_trace() -> Iterator[None]:
 
 # %% ../../nbs/tools/testing.ipynb #36aed7bb
 _RANDOMNESS = "Draw from `self.random(epoch, ...)` or `item_uniforms`, and keep no state between calls."
+
+
+def _can_reach_workers(dl: PlannedDL) -> bool:
+    "Workers that are not forked get the loader through `pickle`, which cannot hold a lambda or a local function."
+    if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) == "fork":
+        return True
+    with open(os.devnull, "wb") as nowhere, suppress(pickle.PicklingError, AttributeError):
+        pickle.dump(dl, nowhere)
+        return True
+    return False
 
 
 class _Subject:
@@ -200,6 +212,8 @@ class _BatchRules(_Subject):
         _require(_equal(first, self.batches(dl)), f"Two passes over one epoch gave other batches. {_RANDOMNESS}")
 
     def workers(self) -> None:
+        if self.num_workers and not self.dl.fake_l.num_workers and not _can_reach_workers(self.fresh()):
+            return  # the loader is not meant for workers, and on this platform cannot have any
         _require(
             not self.num_workers or _equal(self.batches(self.fresh()), self.batches(self.fresh(self.num_workers))),
             f"{self.num_workers} workers gave other batches than none. {_RANDOMNESS}",

@@ -18,6 +18,7 @@ from fastai.learner import Learner, Recorder
 from fastcore.foundation import L
 
 from ..base.checks import Ints, check_count
+from ..base.limits import SizeLimitError
 from ..loaders.bucket import BucketDL
 from .restore import restored
 from ..training.cleanup import autocast_unwound
@@ -26,12 +27,16 @@ from ..training.cleanup import autocast_unwound
 __all__ = ['find_budget']
 
 # %% ../../nbs/tools/tune.ipynb #6b6d17a0
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
+_OUT_OF_MEMORY = (
+    *("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed"),
+    # What cuDNN and CUDA's kernels say of a batch that is too large for them
+    *("cudnn_status_not_supported", "unable to find an engine", "unable to find a valid cudnn", "32bitindexmath"),
+)
 _POWERS = (0, 0.5, 1, 1.5, 2)  # Memory may grow as items × cost to any of these
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    if isinstance(error, MemoryError | torch.OutOfMemoryError | SizeLimitError):
         return True
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _OUT_OF_MEMORY)
 
