@@ -9,22 +9,26 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from datetime import time, timedelta
 from typing import TypeGuard, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike, NDArray
+from pandas.api.types import infer_dtype
 
 from .tables import blank_cells, plain_spelling, refuse_rows, require_filled, shown
 
 # %% auto #0
-__all__ = ['read_numbers', 'as_seconds', 'read_times', 'time_values', 'read_flags', 'read_ids', 'is_several', 'read_cell',
-           'tidy_name', 'read_labels', 'warn_of_lookalikes']
+__all__ = ['read_numbers', 'read_values', 'plain_array', 'as_seconds', 'read_times', 'time_values', 'read_flags', 'read_ids',
+           'is_several', 'read_cell', 'tidy_name', 'read_labels', 'warn_of_lookalikes']
 
 # %% ../../nbs/base/cells.ipynb #2428b525
 Cell = TypeVar("Cell")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d*)?)")
+_NULLABLE = dict.fromkeys(("floating", "mixed-integer-float", "decimal"), "Float64")
+_NULLABLE |= {"integer": "Int64", "boolean": "boolean"}
 _TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 
 
@@ -52,6 +56,28 @@ def read_numbers(
             )
         column = numbers
     return column.to_numpy(dtype, na_value=np.nan)
+
+# %% ../../nbs/base/cells.ipynb #a2bbe40a
+def read_values(column: pd.Series) -> pd.Series:
+    "The column with its blanks missing, and its numbers or booleans in a dtype for them, however pandas held them."
+    if column.dtype.kind in "biufmM":
+        return column
+    blank = blank_cells(column)
+    cells = column.astype(object).mask(blank)
+    if (blank & column.notna().to_numpy()).any():  # one cell of spaces makes pandas read numbers as text
+        with suppress(ValueError, TypeError):
+            cells[~blank] = pd.to_numeric(cells[~blank].tolist()).tolist()
+    dtype = _NULLABLE.get(infer_dtype(cells[~blank]))
+    return cells if dtype is None else (cells.astype(float) if dtype == "Float64" else cells).astype(dtype)
+
+# %% ../../nbs/base/cells.ipynb #e1ef4228
+def plain_array(column: pd.Series) -> NDArray:
+    "A nullable, Arrow or categorical column as NumPy would hold it. A blank among numbers is NaN."
+    column = read_values(column)
+    if column.dtype.kind not in "biuf":
+        return column.to_numpy()
+    dtype = getattr(column.dtype, "numpy_dtype", column.dtype)
+    return column.to_numpy(np.float64, na_value=np.nan) if column.hasnans else column.to_numpy(dtype)
 
 # %% ../../nbs/base/cells.ipynb #227b06d0
 def as_seconds(cell: object) -> float:
@@ -141,10 +167,9 @@ def read_cell(cell: Cell) -> Cell | str | None:
     "A cell as a plain Python value without spaces around it, and `None` if it is blank."
     if isinstance(cell, str):
         return cell.strip() or None
-    if is_several(cell):
-        return cell
-    value = cell.item() if hasattr(cell, "item") and not isinstance(cell, np.datetime64) else cell
-    return None if pd.isna(value) else value
+    is_boxed = getattr(cell, "ndim", None) == 0 and not isinstance(cell, np.datetime64)
+    value = cell.item() if is_boxed and hasattr(cell, "item") else cell
+    return None if pd.isna(value) is True else value
 
 # %% ../../nbs/base/cells.ipynb #060e32b1
 def tidy_name(name: Cell) -> Cell | str:

@@ -6,21 +6,26 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdLists
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..base.scope import describe_item, load_named
+from ..base.scope import load_named
 from ..batch.core import Dim, TensorSeq
 from ..batch.rows import as_array, time_axes
+from .frame_items import table_values
+from .schema import Schema, in_column_order, model_dtype, shared_columns, torch_dtype
 from ..items.datasets import describe_source
 from ..items.missing import check_nan_choice, fill_missing
-from ..items.sources import SeqSource
+from ..items.sequences import Sequences
+from ..items.sources import LengthFunc, SeqSource
 from ..loaders.bucket import BucketDL
 from ..tfms.pad import PadBatch
 from ..tfms.router import ShapeFields
@@ -30,23 +35,12 @@ from ..tfms.shaper import Shaper, as_dim
 __all__ = ['ToSeq', 'SeqBlock']
 
 # %% ../../nbs/datablock/blocks.ipynb #bab162ce
-def model_dtype(dtype: np.dtype) -> np.dtype:
-    "The dtype that torch's layers take: float32 for float64, and int64 for any integer."
-    return np.dtype(np.float32 if dtype.name == "float64" else np.int64 if dtype.kind in "iu" else dtype.name)
+Item: TypeAlias = ArrayLike | Tensor | pd.DataFrame | pd.Series
+_N_SAMPLED = 16  # The training items that a schema is read from, where the first one leaves doubt
 
 
-def table_values(table: pd.DataFrame | pd.Series, dim: Dim) -> np.ndarray:
-    "A table with a row for each step, as an array with time on `dim`."
-    for name, dtype in table.to_frame().dtypes.items() if table.ndim == 1 else table.dtypes.items():
-        if not pd.api.types.is_numeric_dtype(dtype):
-            raise TypeError(f"Column {name!r} of {describe_item()} holds {dtype}, not numbers. Drop or encode it.")
-    values = table.to_numpy()
-    values = table.to_numpy(np.float32, na_value=np.nan) if values.dtype == object else values
-    return values if dim in (0, -2) else values.T
-
-
-def pad_on_axis(pad: Any, dim: Any) -> Shaper:
-    "`pad`, or the default, with its time axis set to `dim` if that is given."
+def pad_on_axis(pad: Shaper | None, dim: Dim | None) -> Shaper:
+    "`pad`, which may lack its brackets, or the default, with its time axis set to `dim` if that is given."
     pad = PadBatch() if pad is None else pad() if isinstance(pad, type) else pad
     if not isinstance(pad, Shaper):
         raise TypeError(f"`pad` must be a `PadBatch`, a `RepeatPad` or an `Interpolate`, not {pad!r}.")
@@ -63,13 +57,14 @@ class ToSeq(SeqSource):
     "Turn an array, a tensor, a list or a table into a `TensorSeq`. It carries the settings of its `SeqBlock`."
 
     input_types = (np.ndarray, Tensor, list, pd.Series, pd.DataFrame)  # lets `predict` take a loaded item
+    schema: Schema | None = None  # Read from the training items at set-up
 
     def __init__(
         self,
         pad: Shaper | None = None,
         *,
         dim: Dim | None = None,
-        length_func: Callable[[Any], int] | None = None,
+        length_func: LengthFunc | None = None,
         cache: bool = False,
         nan: str | float = "raise",
     ):
@@ -77,37 +72,60 @@ class ToSeq(SeqSource):
         self.pad = pad_on_axis(pad, dim)
         self.dim, self.length_func, self.cache, self.nan = self.pad.dim, length_func, cache, nan
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         # fastai tries the first training item next; trying it here lets an error name it
-        if len(train := getattr(items, "train", ())):
-            load_named(lambda idx: self(train[idx]), 0, lambda idx: describe_source(train, idx))
+        if not len(train := getattr(items, "train", ())) or self.schema is not None:
+            return
+        describe = partial(describe_source, train)
 
-    def __call__(self, x: Any, split_idx: int | None = None) -> Tensor:
-        array = table_values(x, self.dim) if isinstance(x, pd.DataFrame | pd.Series) else as_array(x)
-        if not array.ndim:
-            time_axes(self.dim, 0)
-        if not isinstance(array, Tensor):
-            dtype = array.dtype if array.dtype == np.float32 else model_dtype(array.dtype)
-            # Always a copy: an item transform that works in place must not reach the user's data
-            array = torch.from_numpy(fill_missing(np.array(array, dtype, order="C"), self.nan, self.dim))
-        elif not array.isfinite().all():
-            array = torch.from_numpy(fill_missing(array.detach().float().cpu().numpy(), self.nan, self.dim)).to(array)
-        else:
-            array = array.clone()
-        seq = array.as_subclass(type(x) if isinstance(x, TensorSeq) else TensorSeq)
+        def load(idx: int) -> tuple[Item, Tensor]:
+            return (x := train[idx]), self._as_tensor(x)
+
+        x, first = load_named(load, 0, describe)
+        sample = [(x, first)]
+        if isinstance(x, pd.DataFrame) or not first.is_floating_point():
+            others = np.unique(np.linspace(0, len(train) - 1, _N_SAMPLED).astype(int))[1:]
+            sample += [load_named(load, idx, describe) for idx in others.tolist()]
+        xs, tensors = zip(*sample)
+        self.schema = Schema.of(tensors, self.dim, shared_columns(xs))
+
+    def __call__(self, x: Item, split_idx: int | None = None) -> Tensor:
+        item = self._as_tensor(x) if self.schema is None else self.schema.conform(self._as_tensor(x))
+        seq = item.as_subclass(type(x) if isinstance(x, TensorSeq) else TensorSeq)
         if self.dim != -1:
             seq.time_dim = self.dim
         return seq
 
-    def stored_dtype(self, ragged: Any) -> Any:
-        return model_dtype(ragged.dtype) if ragged.finite or self.nan == "keep" else None
+    def _as_tensor(self, x: Item) -> Tensor:
+        "Always a copy: an item transform that works in place must not reach the user's data."
+        if isinstance(x, pd.DataFrame) and self.schema is not None:
+            x = in_column_order(x, self.schema.channels)
+        array = table_values(x, self.dim, self.nan) if isinstance(x, pd.DataFrame | pd.Series) else as_array(x)
+        if not array.ndim:
+            time_axes(self.dim, 0)
+        if not isinstance(array, Tensor):
+            dtype = array.dtype if array.dtype == np.float32 else model_dtype(array.dtype)
+            return torch.from_numpy(fill_missing(np.array(array, dtype, order="C"), self.nan, self.dim))
+        if array.isfinite().all():
+            return array.clone()
+        return torch.from_numpy(fill_missing(array.detach().float().cpu().numpy(), self.nan, self.dim)).to(array)
+
+    def stored_dtype(self, ragged: Sequences) -> np.dtype | None:
+        if not (ragged.finite or self.nan == "keep"):
+            return None
+        dtype = model_dtype(ragged.dtype)
+        if self.schema is None:
+            return dtype
+        if self.schema.fits(ragged.item_shape) and self.schema.dtype == torch.float32 and dtype.kind != "c":
+            return np.dtype(np.float32)
+        return dtype if self.schema.fits(ragged.item_shape) and self.schema.dtype == torch_dtype(dtype) else None
 
 # %% ../../nbs/datablock/blocks.ipynb #0837f14c
 def SeqBlock(
     pad: Shaper | None = None,  # `PadBatch()`, the default, or `RepeatPad()` or `Interpolate()`
     *,
     dim: Dim | None = None,  # The time axis of an item; `None` follows `pad`
-    length_func: Callable[[Any], int] | None = None,  # The length from the raw item, which saves loading all once
+    length_func: LengthFunc | None = None,  # The length from the raw item, which saves loading all once
     cache: bool = False,  # Load each item once, and keep all in memory?
     nan: str | float = "raise",  # What to do about NaN in an item: see `fill_missing`
 ) -> TransformBlock:

@@ -6,20 +6,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdLists
+from matplotlib.axes import Axes
 from torch import Tensor
 
 from ..base.scope import load_named
 from ..batch.core import plain
 from ..batch.dicts import DictItem
-from ..batch.keys import Key, is_collection
+from ..batch.keys import Key, KeyPath, PadKeys, is_collection, leaves, put
+from ..batch.rows import is_whole
 from ..batch.show_dicts import ShownDict
-from .blocks import model_dtype
+from .schema import model_dtype
 from ..items.datasets import describe_source
-from ..items.sources import SeqSource
+from ..items.sources import LengthFunc, SeqSource
 from ..loaders.bucket import BucketDL
 from ..tfms.dict_entries import as_tensor
 from ..tfms.dicts import PadDict, as_mapping, origin_of
@@ -31,23 +33,29 @@ __all__ = ['DictBlock', 'ToDict']
 # %% ../../nbs/datablock/dicts.ipynb #2cc65ed8
 def DictBlock(
     *,
-    pad_keys: Mapping[Any, float] | None = None,  # The entries to pad along their first axis, each with its value
+    pad_keys: PadKeys | None = None,  # The entries to pad along their first axis, each with its value
     nested_keys: Sequence[Key] | None = None,  # The entries to make jagged nested tensors of
     mask_key: Key | None = None,  # Where to put a mask for each padded entry, True at real positions
     length_key: Key | None = None,  # The entry to bucket by; `None` is each item's longest
-    length_func: Callable[[Any], int] | None = None,  # That length from the raw item, which saves loading all once
+    length_func: LengthFunc | None = None,  # That length from the raw item, which saves loading all once
     side: str = "right",  # Where the padding goes: `"right"` or `"left"`
     multiple_of: int = 1,  # Round the padded widths up to a multiple of this
-    draw: Callable[[DictItem, Any], Any] | None = None,  # `draw(item, ax)` shows items as pictures, not in a table
+    draw: Callable[[DictItem, Axes], None] | None = None,  # `draw(item, ax)` shows items as pictures, not in a table
 ) -> TransformBlock:
     "A `TransformBlock` for dicts, TensorDicts or tensorclasses whose entries differ in length."
-    named: dict[str, Any] = {"pad_keys": pad_keys, "nested_keys": nested_keys, "mask_key": mask_key}
-    pad = PadDict(**named, length_key=length_key, side=side, multiple_of=multiple_of)
+    pad = PadDict(
+        pad_keys=pad_keys,
+        nested_keys=nested_keys,
+        mask_key=mask_key,
+        length_key=length_key,
+        side=side,
+        multiple_of=multiple_of,
+    )
     to_dict = ToDict(pad, length_func=length_func, draw=draw)
     return TransformBlock(type_tfms=to_dict, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
 # %% ../../nbs/datablock/dicts.ipynb #a688e6a3
-def _own_tensors(item: Any) -> dict[Any, Any]:
+def _own_tensors(item: Mapping) -> dict:
     "A copy of `item`, with numbers in the dtypes that layers take: a transform must not reach the user's data."
     entries = {}
     for name, value in as_mapping(item).items():
@@ -68,28 +76,35 @@ class ToDict(SeqSource):
     dim = 0
     input_types: tuple[type, ...] = (Mapping,)  # lets `predict` take a loaded item
     shows = True  # Unless an earlier transform can decode further, as a tokenizer does to text
+    float_entries: tuple[KeyPath, ...] = ()  # Those that were floats in training, and so must be later
 
     def __init__(
         self,
         pad: PadDict,
         *,
-        length_func: Callable[[Any], int] | None = None,
-        draw: Callable[[DictItem, Any], Any] | None = None,
+        length_func: LengthFunc | None = None,
+        draw: Callable[[DictItem, Axes], None] | None = None,
     ):
         self.pad, self.length_func, self.draw = pad, length_func, draw
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        if len(train := getattr(items, "train", ())):
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
+        if items is not None and len(train := getattr(items, "train", ())):
             first = load_named(lambda idx: self(train[idx]), 0, lambda idx: describe_source(train, idx))
             self.input_types = (Mapping, first.origin)
+            tensors = {path: value for path, value in leaves(first).items() if isinstance(value, Tensor)}
+            self.float_entries = tuple(path for path, value in tensors.items() if value.is_floating_point())
             self.shows = self.draw is not None or not any(hasattr(tfm, "decodes") for tfm in items.tfms.fs)
 
-    def __call__(self, x: Any, split_idx: int | None = None) -> DictItem:
-        item = DictItem(_own_tensors(x))
+    def __call__(self, x: Mapping, split_idx: int | None = None) -> DictItem:
+        entries = _own_tensors(x)
+        for path, value in leaves(entries).items() if self.float_entries else ():
+            if path in self.float_entries and isinstance(value, Tensor) and is_whole(value):
+                put(entries, path, value.float())
+        item = DictItem(entries)
         item.origin = origin_of(x)
         return item
 
-    def decode(self, x: Any, split_idx: int | None = None) -> Any:
+    def decode(self, x: Mapping, split_idx: int | None = None) -> Mapping:
         if not isinstance(x, DictItem) or not self.shows:
             return x
         shown = ShownDict(x)

@@ -5,133 +5,87 @@
 # %% ../../nbs/datablock/factories.ipynb #74b51e5a
 from __future__ import annotations
 
-import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from fastai.data.block import TransformBlock
-from fastai.data.core import DataLoaders, Datasets
-from fastai.data.transforms import ItemGetter, ToTensor
-from fastcore.basics import listify
-from fastcore.foundation import L
-from fasttransform import Pipeline
+from fastai.data.core import DataLoaders, TfmdDL
 
-from ..base.checks import Ints
-from ..base.scope import DrawScope
-from .blocks import SeqBlock, model_dtype, pad_on_axis, table_values
+from ..base.tables import as_table
+from .assemble import Field, assemble_loaders
+from .blocks import Item, SeqBlock, ToSeq
+from .inputs import Tfms, choose_pad, read_inputs, time_axis
+from .later_items import read_test_items
 from .long_tables import LongTable
-from .step_targets import SeqTargetBlock
-from .targets import as_label_column, label_block
-from ..items.columns import ColumnItems
-from ..items.missing import check_nan_choice, fill_missing
-from ..items.ragged import Ragged
-from ..loaders.bucket import BucketDL
-from ..planning.plan import resolve_seed
+from .schema import Schema, model_dtype, torch_dtype
+from .splits import Splits, Splitter, choose_splits, one_way_to_split
+from .table_arguments import Columns, describe_table, split_column, table_splits, table_targets
+from .targets import Block, Targets, as_block, as_label_column, label_block, target_kind
+from ..items.datasets import field_lists
+from ..items.missing import check_nan_choice
+from ..items.sequences import Sequences
+from ..items.sources import SeqSource, source_of
 from ..tfms.shaper import Shaper
 
 # %% auto #0
 __all__ = ['SeqDataLoaders']
 
-# %% ../../nbs/datablock/factories.ipynb #0f0fe19d
-def _as_ragged(xs: Any, dim: Any, nan: str | float) -> Ragged:
-    "`xs` in one buffer, with gaps reported or filled. A `Ragged` is used as it is, since it may not fit in memory."
-    given = isinstance(xs, Ragged)
-    if not given:
-        xs = [table_values(x, dim) if isinstance(x, pd.DataFrame | pd.Series) else x for x in xs]
-        xs = Ragged.from_list(xs, dim)
-        xs = xs if xs.dtype == model_dtype(xs.dtype) else xs.astype(model_dtype(xs.dtype))
-    if xs.finite or nan == "keep" or (given and nan != "raise"):
-        return xs
-    filled = []
-    for idx, x in enumerate(xs.views()):
-        with DrawScope(0, 0, idx):
-            mended = fill_missing(x, nan, dim)
-        if not given:
-            filled.append(mended)
-    return xs if given else Ragged.from_list(filled, dim)
-
-
-def _pad_for(pad: Any, dim: Any, before_batch: Any) -> Shaper:
-    "The block's transform, on the axis that `dim`, `pad` or a transform in `before_batch` names."
-    if dim is None and pad is None:
-        dim = next((tfm.dim for tfm in Pipeline(before_batch).fs if isinstance(tfm, Shaper)), None)
-    return pad_on_axis(pad, dim)
-
-
-def _as_splits(splits: Any, n: int, valid_pct: float, seed: int | None) -> list[Ints]:
-    if splits is None:
-        if not 0 <= valid_pct < 1:
-            raise ValueError(f"`valid_pct` is a share of at least 0 and under 1, such as 0.2, not {valid_pct!r}.")
-        order, n_valid = np.random.default_rng(resolve_seed(seed)).permutation(n), int(valid_pct * n)
-        return [np.sort(order[n_valid:]), np.sort(order[:n_valid])]
-    parts = [np.asarray(list(part) if isinstance(part, L) else part) for part in splits]
-    for place, part in enumerate(parts):
-        is_mask = part.dtype == bool and part.shape == (n,)
-        if not is_mask and (
-            part.ndim != 1 or (part.size and (part.dtype.kind not in "iu" or not 0 <= part.min() <= part.max() < n))
-        ):
-            raise ValueError(f"`splits[{place}]` must hold indices from 0 to {n - 1}, or a mask of {n} booleans.")
-        parts[place] = np.flatnonzero(part) if is_mask else part.astype(np.int64)
-    if len(parts) < 2:
-        raise ValueError("`splits` needs the training indices and the validation indices; the second may be empty.")
-    if (shared := np.intersect1d(parts[0], parts[1])).size:
-        warnings.warn(f"{len(shared)} item(s), such as item {shared[0]}, are in both `splits`.", stacklevel=3)
-    return parts
-
-# %% ../../nbs/datablock/factories.ipynb #4515d021
+# %% ../../nbs/datablock/factories.ipynb #ad39207b
 class SeqDataLoaders(DataLoaders):
     "`DataLoaders` for sequences that are already loaded."
 
-    table: Any = None  # After `from_df`, its `LongTable`
+    table: LongTable | None = None  # After `from_df`, its `LongTable`
     item_ndim: int | None = None
+
+    @property
+    def schema(self) -> Schema | None:
+        "What the training items were. `None` in an export that was made without one."
+        return getattr(self._source, "schema", None)
+
+    @property
+    def _source(self) -> SeqSource | None:
+        return next(map(source_of, field_lists(self.train_ds)), None)
 
     @classmethod
     def from_arrays(
         cls,
-        xs: Any,  # The items: arrays, tensors or lists, or a `Ragged`
-        ys: Any,  # A target for each item, or for each of its steps
+        xs: Iterable[Item] | Sequences,  # The items: arrays, tensors, lists or DataFrames, or a `Ragged`
+        ys: Targets,  # A target for each item, or for each of its steps
         *,
         valid_pct: float = 0.2,  # Share of the items to validate on
-        splits: Sequence[Any] | None = None,  # Indices for training and for validation, in place of `valid_pct`
+        splits: Splits | None = None,  # Indices for training and for validation, in place of `valid_pct`
+        splitter: Splitter | None = None,  # Or a function that gives them for `xs`, as in a `DataBlock`
         seed: int | None = None,  # Of the split and of the batches
         bs: int = 64,  # Items in a batch
         pad: Shaper | None = None,  # `PadBatch()`, the default, or `RepeatPad()` or `Interpolate()`
-        dim: Any = None,  # The time axis of an item; `None` follows `pad` or the `Ragged`
+        dim: int | None = None,  # The time axis of an item; `None` follows `pad` or the `Ragged`
         nan: str | float = "raise",  # What to do about NaN in an item: see `fill_missing`
-        y_block: Any = None,  # The block for `ys`; `None` chooses by what they are
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        y_block: Block | None = None,  # The block for `ys`; `None` chooses by what they are
+        item_tfms: Tfms = None,
+        batch_tfms: Tfms = None,
         path: str | PathLike = ".",  # Where a learner saves its models
         **kwargs: Any,  # For `BucketDL` and `dataloaders`: `budget`, `mix`, `device`, `val_bs` and so on
     ) -> SeqDataLoaders:
         "Loaders from a list of sequences and their targets."
         check_nan_choice(nan)
-        pad = _pad_for(pad, xs.dim if dim is None and isinstance(xs, Ragged) else dim, kwargs.get("before_batch"))
-        xs = _as_ragged(xs, pad.dim, nan)
-        ys = as_label_column(ys, len(xs))
-        y_block = label_block(ys, xs.lens) if y_block is None else y_block() if callable(y_block) else y_block
-        blocks: list[TransformBlock] = [SeqBlock(pad, nan=nan), y_block]
-
-        # With each split in one run, fastai holds slices rather than a Python integer for every item
-        parts = _as_splits(splits, len(xs), valid_pct, seed)
-        ends = np.cumsum([0, *map(len, parts)]).tolist()
-        if not ends[1]:
-            raise ValueError("The training set is empty. Lower `valid_pct`, or check `splits`.")
-        dsets = Datasets(
-            ColumnItems([xs, ys], np.concatenate(parts)),
-            tfms=[[ItemGetter(at), *block.type_tfms] for at, block in enumerate(blocks)],
-            splits=[slice(start, stop) for start, stop in zip(ends, ends[1:])],
-            dl_type=BucketDL,
+        xs = xs if isinstance(xs, Sequences) else list(xs)
+        pad = choose_pad(pad, xs.dim if dim is None and isinstance(xs, Sequences) else dim, kwargs.get("before_batch"))
+        ragged, channels = read_inputs(xs, time_axis(pad), nan)
+        ys = as_label_column(ys, len(ragged))
+        x_block, y_block = (
+            SeqBlock(pad, nan=nan),
+            label_block(ys, ragged.lens) if y_block is None else as_block(y_block),
         )
-        item_tfms = [*L(item_tfms), *Pipeline(kwargs.pop("after_item", None)).fs]
-        after_item = [ToTensor(), *(tfm for tfm in y_block.item_tfms if tfm is not ToTensor), *item_tfms]
-        after_batch = [*y_block.batch_tfms, *L(batch_tfms), *Pipeline(kwargs.pop("after_batch", None)).fs]
-        made = dsets.dataloaders(bs=bs, seed=seed, after_item=after_item, after_batch=after_batch, **kwargs)
+        (source,) = x_block.type_tfms
+        source.schema = Schema(torch_dtype(model_dtype(ragged.dtype)), ragged.item_shape, pad.dim, channels)
+        parts = choose_splits(xs, valid_pct=valid_pct, splits=splits, splitter=splitter, seed=seed)
+        fields = [Field(ragged, x_block), Field(ys, y_block)]
+        made = assemble_loaders(fields, parts, bs=bs, seed=seed, item_tfms=item_tfms, batch_tfms=batch_tfms, **kwargs)
+        source.schema = replace(source.schema, target=target_kind(y_block))  # a block may decide it at set-up
         dls = cls(*made.loaders, path=path, device=made.device)
-        dls.splits, dls.item_ndim = tuple(parts), len(xs.item_shape)
+        dls.splits, dls.item_ndim = tuple(parts), len(ragged.item_shape)
         return dls
 
     @classmethod
@@ -142,51 +96,49 @@ class SeqDataLoaders(DataLoaders):
         id_col: Hashable,  # Which item a row belongs to
         y_col: Hashable | list[Hashable],  # The target, or a list of columns for several
         time_col: Hashable | None = None,  # Sorts each item's rows; `None` keeps the table's order
-        value_cols: Any = None,  # The channels; `None` is every other column
+        value_cols: Columns = None,  # The channels; `None` is every other column
         valid_col: Hashable | None = None,  # True for the items to validate on
+        splitter: Splitter | None = None,  # Or a splitter, which gets a table with each item's first row
         per_step: bool = False,  # A target in every row, rather than one for each item?
         **kwargs: Any,  # For `from_arrays`
     ) -> SeqDataLoaders:
         "Loaders from a long table. `dls.ids` holds the id of each item, and `dls.splits` indexes it."
-        if value_cols is None:
-            value_cols = LongTable.other_columns(df, [id_col, time_col, valid_col, *listify(y_col)])
-        dim: Any = _pad_for(kwargs.get("pad"), kwargs.get("dim"), kwargs.get("before_batch")).dim
-        value_cols = list(value_cols) if isinstance(value_cols, pd.Index) else listify(value_cols)
-        table = LongTable(id_col, y_col, time_col, value_cols, per_step, dim, kwargs.get("nan", "raise") != "raise")
+        df = as_table(df)
+        one_way_to_split(splits=kwargs.get("splits"), valid_col=valid_col, splitter=splitter)
+        table = describe_table(
+            df,
+            id_col=id_col,
+            y_col=y_col,
+            time_col=time_col,
+            value_cols=value_cols,
+            not_values=[split_column(df, valid_col, splitter)],
+            per_step=per_step,
+            dim=time_axis(choose_pad(kwargs.get("pad"), kwargs.get("dim"), kwargs.get("before_batch"))),
+            nan=kwargs.get("nan", "raise"),
+        )
         steps = table.steps(df)
-        if valid_col is not None:
-            is_valid = steps.constant(valid_col, "valid_col", "An item must be wholly in one split.")
-            if "splits" in kwargs or not np.isin(is_valid, (0, 1)).all():
-                raise ValueError(f"`valid_col` needs True or False in column {valid_col!r}, and no `splits` beside it.")
-            kwargs["splits"] = (is_valid == 0, is_valid == 1)
-        ys = table.targets(steps)
-        if per_step:
-            kwargs.setdefault("y_block", SeqTargetBlock())
-        dls = cls.from_arrays(table.sequences(steps), ys, **kwargs)
+        if valid_col is not None or splitter is not None:
+            kwargs["splits"] = table_splits(steps, valid_col, splitter, kwargs.get("seed"))
+        xs = table.sequences(steps)
+        ys, kwargs["y_block"] = table_targets(table, steps, kwargs.get("y_block"))
+        dls = cls.from_arrays(xs, ys, **kwargs)
         dls.table, dls.ids = table, steps.ids
+        if isinstance(source := dls._source, ToSeq) and source.schema is not None:
+            source.schema = replace(source.schema, channels=tuple(table.value_cols))
         return dls
 
-    def test_dl(self, test_items: Any, rm_type_tfms: Any = None, with_labels: bool = False, **kwargs: Any) -> Any:
+    def test_dl(
+        self,
+        test_items: Sequence | Sequences | pd.DataFrame,
+        rm_type_tfms: int | Sequence[int] | None = None,
+        with_labels: bool = False,
+        **kwargs: Any,
+    ) -> TfmdDL:
         "A loader for a list of sequences. After `from_df` it also takes a long table, and then has its items' `ids`."
-        if not len(test_items):
-            raise ValueError("There are no test items. `test_dl` needs at least one.")
-        first = test_items[0] if isinstance(test_items, list | tuple | L) else None
-        if isinstance(first, tuple) and first and np.ndim(first[0]) + 1 == self.item_ndim:  # a sequence, and no (x, y)
-            test_items = list(map(list, test_items))
-        one_table = isinstance(test_items, list) and len(test_items) == 1 and isinstance(test_items[0], pd.DataFrame)
-        if self.table is None or not (one_table or isinstance(test_items, pd.DataFrame)):
-            return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
-        df = test_items[0] if one_table else test_items  # `predict` wraps its item in a list
-        steps = self.table.steps(
-            df.assign(**{self.table.id_col: 0}) if one_table and self.table.id_col not in df else df
-        )
-        if one_table and len(steps.ids) > 1:
-            raise ValueError(f"`predict` takes one item, and this table has {len(steps.ids)}. Use `test_dl(df)`.")
-        items: list[Any] = self.table.sequences(steps)
-        if with_labels:
-            items = list(zip(items, self.table.targets(steps)))
+        items, ids = read_test_items(test_items, self.table, self.schema, self.item_ndim, with_labels)
         dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
-        dl.ids = steps.ids
+        if ids is not None:
+            dl.ids = ids
         return dl
 
     def new_empty(self) -> SeqDataLoaders:

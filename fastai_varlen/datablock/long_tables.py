@@ -5,79 +5,63 @@
 # %% ../../nbs/datablock/long_tables.ipynb #b380bc8b
 from __future__ import annotations
 
-import difflib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype, is_timedelta64_dtype
 
+from fastai_varlen.base.cells import (
+    is_several,
+    plain_array,
+    read_cell,
+    read_ids,
+    read_numbers,
+    read_times,
+    read_values,
+    time_values,
+    warn_of_lookalikes,
+)
 from ..base.checks import Ints
+from fastai_varlen.base.tables import (
+    ColumnError,
+    as_table,
+    blank_cells,
+    blank_rows,
+    find_column,
+    is_nameless,
+    matching_columns,
+    require_filled,
+)
+from .frame_items import fill_by_time
 
 # %% auto #0
 __all__ = ['Steps', 'LongTable']
 
-# %% ../../nbs/datablock/long_tables.ipynb #d40d4af7
-def _column(df: pd.DataFrame, name: Hashable, argument: str) -> pd.Series:
-    if name not in df.columns:
-        names = [str(column) for column in df.columns]
-        folded = {one.casefold(): one for one in names}
-        close = difflib.get_close_matches(str(name).casefold(), folded, 1)
-        hint = "".join(f" Did you mean {folded[near]!r}?" for near in close)
-        raise KeyError(
-            f"`{argument}` names {name!r}, but the table's columns are {names[:20]}.{hint} If they look wrong, check "
-            "the `sep`, `skiprows` and `encoding` that the file was read with."
-        )
-    if df[name].ndim > 1:
-        raise ValueError(f"The table has two columns called {name!r}. Rename one.")
-    return df[name]
-
-
-def _complete(column: pd.Series) -> pd.Series:
-    if column.isna().any():
-        raise ValueError(f"Column {column.name!r} is empty in row {column.isna().idxmax()}. Fill it or drop the row.")
-    return column
-
-
+# %% ../../nbs/datablock/long_tables.ipynb #d79da9b2
 def _unambiguous(column: pd.Series) -> pd.Series:
     "Raise if two texts differ only by spaces around them, which would make two items, or two classes, of one."
     seen: dict[str, str] = {}
-    for text in () if is_numeric_dtype(column) else column.dropna().unique():
+    for text in () if column.dtype.kind in "biufmM" else column.dropna().unique():
         if isinstance(text, str) and seen.setdefault(text.strip(), text) != text:
             raise ValueError(f"Column {column.name!r} holds {seen[text.strip()]!r} and {text!r}. Use `.str.strip()`.")
     return column
 
 
-def _numbers(column: pd.Series) -> NDArray:
-    if not is_numeric_dtype(column):
-        is_time = is_datetime64_any_dtype(column) or is_timedelta64_dtype(column)
-        texts = column.notna() & (is_time or pd.to_numeric(column.astype(object), errors="coerce").isna())
-        if texts.any():
-            raise TypeError(
-                f"Column {column.name!r} is not numeric: row {texts.idxmax()} holds {column[texts].iloc[0]!r}. "
-                "Leave it out with `value_cols=`, encode it, or read the file with the right `decimal` and `na_values`."
-            )
-        column = pd.to_numeric(column.astype(object))
-    return column.to_numpy(np.float32, na_value=np.nan)
+def _labelled(column: pd.Series) -> pd.Series:
+    "Among texts, an empty one is a label like any other."
+    return column if read_values(column).dtype == object and not column.hasnans else require_filled(column)
 
 
-def _times(column: pd.Series) -> pd.Series:
-    "A column that sorts in the order of time. Text is taken only where it can mean one thing."
-    if is_numeric_dtype(column) or is_datetime64_any_dtype(column) or is_timedelta64_dtype(column):
-        return column
-    values = column.astype(object)
-    if (numbers := pd.to_numeric(values, errors="coerce")).notna().all():
-        return numbers
-    if (dates := pd.to_datetime(values.astype(str), format="ISO8601", errors="coerce", utc=True)).notna().all():
-        return dates
-    unread = dates.isna() if dates.notna().any() else numbers.isna()
-    raise ValueError(
-        f"Column {column.name!r} holds {column[unread].iloc[0]!r} in row {unread.idxmax()}, which is neither a number "
-        "nor an ISO date. Convert it first, as with `pd.to_datetime(column, format=...)`."
-    )
+def _as_array(column: pd.Series) -> NDArray:
+    return column.to_numpy(object) if read_values(column).dtype == object else plain_array(column)
+
+
+def _hashable(cell: object) -> object:
+    if isinstance(cell, Set):
+        return frozenset(cell)
+    return tuple(map(read_cell, cell)) if is_several(cell) else cell
 
 # %% ../../nbs/datablock/long_tables.ipynb #dfbacd71
 @dataclass
@@ -87,23 +71,48 @@ class Steps:
     df: pd.DataFrame
     ids: NDArray  # Of the items, in the order that they first appear
     starts: Ints  # The first row of each item
+    times: pd.Series | None = None  # Of each row, as `read_times` gives them
+    had_blank_rows: bool = False
+
+    @property
+    def owners(self) -> Ints:
+        "The item of each row."
+        return np.repeat(np.arange(len(self.ids)), np.diff(self.starts, append=len(self.df)))
+
+    def column(self, name: Hashable, argument: str) -> pd.Series:
+        return find_column(self.df, name, argument, by_position=False)
 
     def split(self, values: NDArray) -> list[NDArray]:
         "`values`, which has a row for each step, as an array for each item."
         return np.split(values, self.starts[1:])
 
-    def constant(self, name: Hashable, argument: str, fix: str) -> NDArray:
+    def constant(
+        self,
+        name: Hashable,
+        argument: str,  # The one that gave `name`
+        fix: str,  # The way out if it changes within an item
+        read: Callable[[pd.Series], pd.Series] = read_values,
+    ) -> NDArray:
         "The one value that each item has in a column. It is enough for one of its rows to give it."
-        column = _unambiguous(_column(self.df, name, argument))
-        groups = column.groupby(np.repeat(np.arange(len(self.ids)), np.diff(self.starts, append=len(column))))
+        column = read(raw := self.column(name, argument))
+        if column.dtype == object and column.hasnans:  # an empty text is the value of an item that has no other
+            column = column.where(column.notna().groupby(self.owners).transform("any").to_numpy(), raw.to_numpy())
+        groups = _unambiguous(column.map(_hashable) if column.dtype == object else column).groupby(self.owners)
         if (counts := groups.nunique().to_numpy()).max() > 1 or not counts.all():
             at = int((counts != 1).argmax())
             if not (found := groups.get_group(at).dropna().unique().tolist()):
                 raise ValueError(f"Column {name!r} is empty for {self.ids[at]!r}. Fill it or drop that item.")
             raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {found[0]!a}, {found[1]!a}. {fix}")
-        values = groups.first().to_numpy()
-        is_whole = values.dtype.kind == "f" and column.hasnans and (values % 1 == 0).all()
-        return values.astype(np.int64) if is_whole else values  # gaps make pandas read integers as floats
+        return _as_array(groups.first())
+
+    def had_gaps(self, name: Hashable) -> bool:
+        "May the column hold floats only because it had blank cells?"
+        column = self.column(name, "y_col")
+        return column.dtype == np.float64 and (self.had_blank_rows or column.hasnans)
+
+    def item_rows(self) -> pd.DataFrame:
+        "A row for each item, with the first value that it has in each column."
+        return self.df.groupby(self.owners).first()
 
 # %% ../../nbs/datablock/long_tables.ipynb #46336796
 @dataclass
@@ -117,65 +126,91 @@ class LongTable:
     per_step: bool = False  # A target in every row, rather than one for each item?
     dim: int = -1  # The time axis of the items
     allows_gaps: bool = False
+    fills_by_time: bool = False  # Draw a line in time across each gap?
 
     @staticmethod
-    def other_columns(df: pd.DataFrame, taken: Sequence[Any]) -> list[Hashable]:
+    def other_columns(df: pd.DataFrame, taken: Sequence[Hashable]) -> list[Hashable]:
         "The columns that hold values when the user names none."
-        names = [name for name in df.columns if name not in taken]
-        unnamed = [name for name in names if str(name).startswith("Unnamed: ")]
-        if filled := [name for name in unnamed if df[name].notna().any()]:
+        places = {at for name in taken for at in matching_columns(df, name)}
+        names = [name for at, name in enumerate(df.columns) if at not in places]
+        if filled := [name for name in names if is_nameless(name) and not blank_cells(df[name]).all()]:
             raise ValueError(
                 f"Column {filled[0]!r} has no name. If it is a saved index, drop it or name the `value_cols`. If the "
                 "file has lines above its header, read it with `skiprows`."
             )
-        return [name for name in names if name not in unnamed]
+        return [name for name in names if not is_nameless(name)]
 
     def steps(self, df: pd.DataFrame) -> Steps:
         "Group and sort `df`. Rows that are wholly blank hold nothing, and are passed over."
-        if (blank := df.isna().all(axis=1)).any():
-            df = df[~blank].apply(_whole_again)
-        codes, ids = pd.factorize(_unambiguous(_complete(_column(df, self.id_col, "id_col"))))
+        blank = blank_rows(df := as_table(df))
+        df = df[~blank] if blank.any() else df
+        column = find_column(df, self.id_col, "id_col", by_position=False)
+        codes, ids = pd.factorize(_unambiguous(read_ids(require_filled(column))))
         if not len(df):
             raise ValueError("The table has no rows.")
-        times = np.arange(len(df))
+        warn_of_lookalikes(ids.tolist() if ids.dtype.kind not in "biufmM" else (), column.name, "items")
+        times, ranks = None, np.arange(len(df))
         if self.time_col is not None:
-            times = pd.factorize(_times(_complete(_column(df, self.time_col, "time_col"))), sort=True)[0]
-        order = np.lexsort((times, codes))
-        df, codes, times, ids = df.iloc[order], codes[order], times[order], np.asarray(ids, dtype=object)
-        if (twice := np.flatnonzero((np.diff(codes) == 0) & (np.diff(times) == 0))).size:
+            times = read_times(find_column(df, self.time_col, "time_col", by_position=False))
+            ranks = np.unique(time_values(times), return_inverse=True)[1]
+        order = np.lexsort((ranks, codes))
+        codes, ranks = codes[order], ranks[order]
+        starts, times = np.flatnonzero(np.diff(codes, prepend=-1)), None if times is None else times.iloc[order]
+        steps = Steps(df.iloc[order], np.asarray(ids, dtype=object), starts, times, bool(blank.any()))
+        if (twice := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
             raise ValueError(
-                f"Item {ids[codes[twice[0]]]!r} has two rows at {self.time_col} = {df[self.time_col].iloc[twice[0]]}. "
-                "Drop or merge one, or leave out `time_col` to keep the table's own order."
+                f"Item {steps.ids[codes[twice[0]]]!r} has two rows at {self.time_col} = "
+                f"{steps.column(self.time_col, 'time_col').iloc[twice[0]]}. Drop or merge one, or leave out `time_col` "
+                "to keep the table's own order."
             )
-        return Steps(df, ids, np.flatnonzero(np.diff(codes, prepend=-1)))
+        return steps
 
     def sequences(self, steps: Steps) -> list[NDArray]:
         "Each item's values, as float32."
+        values = self._values(steps)
+        items = steps.split(values)
+        if self.fills_by_time and steps.times is not None and not np.isfinite(values).all():
+            items = list(map(fill_by_time, items, steps.split(time_values(steps.times))))
+        return [item if self.dim in (0, -2) else item.T for item in items]
+
+    def _values(self, steps: Steps) -> NDArray:
         if not self.value_cols:
             raise ValueError("The table has no column of values beside the id, the time and the target.")
-        values = np.stack([_numbers(_column(steps.df, name, "value_cols")) for name in self.value_cols], axis=1)
+        columns = [steps.column(name, "value_cols") for name in self.value_cols]
+        ours = [self.id_col, self.time_col, *self.value_cols]
+        for name, column in zip(self.value_cols, columns):
+            if column.name != name and column.name in ours:  # such as `t` for a missing `T`
+                raise ColumnError(f"The table has {column.name!r}, but no column of values called {name!r}. Add it.")
+        way_out = "Leave it out with `value_cols=`, encode it"
+        values = np.stack([read_numbers(column, way_out, np.float32) for column in columns], axis=1)
         if not self.allows_gaps and (gaps := np.argwhere(~np.isfinite(values))).size:
-            row, column = gaps[0]
+            row, at = gaps[0]
             raise ValueError(
-                f"Column {self.value_cols[column]!r} is {values[row, column]} in row {steps.df.index[row]}, of item "
-                f"{steps.ids[np.searchsorted(steps.starts, row, 'right') - 1]!r}. Mend it, or fill gaps with `nan=`."
+                f"Column {self.value_cols[at]!r} is {values[row, at]} in row {steps.df.index[row]}, of item "
+                f"{steps.ids[steps.owners[row]]!r}. Mend it, or fill gaps with `nan=`."
             )
-        return [item if self.dim in (0, -2) else item.T for item in steps.split(values)]
+        return values
 
-    def targets(self, steps: Steps) -> Any:
+    def targets(self, steps: Steps) -> NDArray | list[NDArray]:
         "Each item's target."
         names = self.y_col if isinstance(self.y_col, list) else [self.y_col]
         if self.per_step:
-            columns = [_unambiguous(_complete(_column(steps.df, name, "y_col"))).to_numpy() for name in names]
+            columns = [_as_array(_unambiguous(_labelled(steps.column(name, "y_col")))) for name in names]
         else:
-            columns = [
-                steps.constant(name, "y_col", "For a target at each step, pass `per_step=True`.") for name in names
-            ]
+            fix = "For a target at each step, pass `per_step=True`."
+            columns = [steps.constant(name, "y_col", fix) for name in names]
         values = np.stack(columns, axis=1) if isinstance(self.y_col, list) else columns[0]
         return steps.split(values) if self.per_step else values
 
-# %% ../../nbs/datablock/long_tables.ipynb #e27a9c39
-def _whole_again(column: pd.Series) -> pd.Series:
-    "Blank rows make pandas read integers as floats, which would turn classes into a regression target."
-    is_whole = column.dtype.kind == "f" and (column % 1 == 0).all() and (column.abs() < 2**53).all()
-    return column.astype(np.int64) if is_whole else column
+    def one_item(self, df: pd.DataFrame) -> Steps:
+        "A table of one item. It needs no ids, and without times its rows keep their order."
+        df = df[~blank_rows(df)]
+        if not matching_columns(df, self.id_col):
+            df = df.copy(deep=False)
+            df[self.id_col] = 0
+        if self.time_col is not None and self.time_col == df.index.name and self.time_col not in df:
+            df = df.reset_index()
+        steps = (self if matching_columns(df, self.time_col) else replace(self, time_col=None)).steps(df)
+        if len(steps.ids) > 1:
+            raise ValueError(f"`predict` takes one item, and this table has {len(steps.ids)}. Use `test_dl(df)`.")
+        return steps

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..base.cells import is_several, read_ids, warn_of_lookalikes
+from ..base.tables import find_column
 from ..planning.plan import resolve_seed
 
 # %% auto #0
@@ -56,7 +58,9 @@ def _stratify(groups: list[Counter], sizes: NDArray, shares: NDArray, rng: np.ra
     return splits
 
 
-def _fill_empty(splits: NDArray, groups: list[Counter], sizes: NDArray, shares: NDArray, rng: Any) -> None:
+def _fill_empty(
+    splits: NDArray, groups: list[Counter], sizes: NDArray, shares: NDArray, rng: np.random.Generator
+) -> None:
     "Give each empty split the group that training misses least."
     for split, name in ((1, "valid"), (2, "test")):
         if not shares[split] or (splits == split).any():
@@ -72,8 +76,8 @@ def _fill_empty(splits: NDArray, groups: list[Counter], sizes: NDArray, shares: 
 
 
 def split_groups(
-    groups: Sequence[Any],  # The group of each item
-    labels: Sequence[Any] | None,  # A label, or a collection of them, for each item
+    groups: Sequence[Hashable],  # The group of each item
+    labels: Sequence | None,  # A label, or a collection of them, for each item
     valid_pct: float,
     test_pct: float,
     seed: int | None,
@@ -85,10 +89,8 @@ def split_groups(
         raise ValueError(f"Item {codes.argmin()} has no group. Give it one, or leave it out.")
     codes = np.argsort(np.argsort([str(name) for name in names], kind="stable"))[codes]  # whatever the items' order
     counts: list[Counter] = [Counter() for _ in names]
-    label: Any
     for code, label in zip(codes.tolist(), [""] * len(codes) if labels is None else labels):
-        several = isinstance(label, Iterable) and not isinstance(label, str)
-        counts[code].update(([str(one) for one in label] or [""]) if several else [str(label)])
+        counts[code].update(([str(one) for one in label] or [""]) if is_several(label) else [str(label)])
     counts, sizes = [Counter(dict(sorted(count.items()))) for count in counts], np.bincount(codes)
     splits = _stratify(counts, sizes, shares, rng)
     _fill_empty(splits, counts, sizes, shares, rng)
@@ -98,28 +100,45 @@ def split_groups(
     return splits[codes]
 
 
-def _values(items: Any, key: Any) -> Any:
+ItemKey = Hashable | Callable  # A column, or a function of the item
+
+
+def _values(items: Sequence | pd.DataFrame, key: ItemKey, argument: str) -> pd.Series:
     if callable(key):
-        return [key(row) for _, row in items.iterrows()] if isinstance(items, pd.DataFrame) else list(map(key, items))
-    if not isinstance(items, pd.DataFrame) or key not in items:
+        rows = (row for _, row in items.iterrows()) if isinstance(items, pd.DataFrame) else items
+        return pd.Series(list(map(key, rows)), name=argument)
+    if not isinstance(items, pd.DataFrame):
         raise KeyError(f"The items have no column {key!r}. Give a column of a DataFrame, or a function of the item.")
-    return items[key]
+    return find_column(items, key, argument, by_position=False)
+
+
+@dataclass
+class GroupSplit:
+    "What `GroupSplitter` gives. A factory reads from it which columns are for the split."
+
+    group: ItemKey
+    label: ItemKey
+    valid_pct: float
+    test_pct: float
+    seed: int | None
+
+    def __call__(self, items: Sequence | pd.DataFrame) -> tuple[list[int], ...]:
+        groups = pd.Series(range(len(items))) if self.group is None else _values(items, self.group, "group")
+        if self.group is not None:
+            warn_of_lookalikes(read_ids(groups).dropna().unique().tolist(), groups.name, "groups")
+        labels = None if self.label is None else _values(items, self.label, "label")
+        splits = split_groups(groups, labels, self.valid_pct, self.test_pct, self.seed)
+        return tuple(np.flatnonzero(splits == one).tolist() for one in range(3 if self.test_pct else 2))
 
 # %% ../../nbs/datablock/splitters.ipynb #503270a4
 def GroupSplitter(
-    group: Any = None,  # A column, or a function of the item; `None` makes each item its own group
+    group: ItemKey = None,  # A column, or a function of the item; `None` makes each item its own group
     *,
-    label: Any = None,  # A column or a function that gives the label, or several, to stratify by
+    label: ItemKey = None,  # A column or a function that gives the label, or several, to stratify by
     valid_pct: float = 0.2,  # Share of the items to validate on
     test_pct: float = 0.0,  # Share for a third set, which becomes `dls[2]`
     seed: int | None = None,  # `None` takes one from Python's `random`, which `set_seed` governs
-) -> Callable[[Any], tuple[list[int], ...]]:
+) -> GroupSplit:
     "A `splitter` that keeps each group in one set, and each label's share in every set as even as the groups allow."
     _shares(valid_pct, test_pct)
-
-    def split(items: Any) -> tuple[list[int], ...]:
-        groups = range(len(items)) if group is None else _values(items, group)
-        splits = split_groups(groups, None if label is None else _values(items, label), valid_pct, test_pct, seed)
-        return tuple(np.flatnonzero(splits == one).tolist() for one in range(3 if test_pct else 2))
-
-    return split
+    return GroupSplit(group, label, valid_pct, test_pct, seed)

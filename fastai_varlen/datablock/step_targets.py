@@ -5,23 +5,28 @@
 # %% ../../nbs/datablock/step_targets.ipynb #7a38ef7c
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdLists
 from fastai.data.transforms import CategoryMap
 from fastai.torch_core import TitledStr, show_title
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from ..base.cells import plain_array, read_values, warn_of_lookalikes
 from ..base.checks import check_choice
+from ..base.guesses import classes_or_amounts
 from ..base.scope import describe_item, load_named, scan
 from ..batch.core import IGNORE_INDEX, TensorSteps, TensorTranscript, plain
 from ..batch.drawing import draw_labels
+from .schema import Names, in_column_order, shared_columns
 from ..items.columns import ColumnItems
 from ..items.datasets import describe_source
 from ..items.sources import SeqSource
@@ -33,11 +38,16 @@ from ..nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
 __all__ = ['ToSteps', 'SeqTargetBlock']
 
 # %% ../../nbs/datablock/step_targets.ipynb #1a203a49
+StepTarget: TypeAlias = Sequence | NDArray | Tensor | pd.Series | pd.DataFrame
+STEP_CHOICES = ("SeqTargetBlock(regression=False)", "SeqTargetBlock(regression=True)")
+_MIN_JUDGED, _MAX_JUDGED = 30, 100_000  # The steps that it takes to tell classes from amounts
+
+
 class _Ids:
     "fastai stops decoding at the first value that has a `show`, and ids must go on to become labels."
 
     @property
-    def show(self) -> Any:
+    def show(self) -> NoReturn:
         raise AttributeError("Label ids do not show themselves. Decode them with the loader first.")
 
 
@@ -53,20 +63,20 @@ class StepLabels(list):
     "The label of each step, which draws itself as a coloured strip."
 
     draws_itself = True
-    vocab: Sequence[Any] = ()
+    vocab: Sequence[Hashable] = ()
 
-    def show(self, ctx: Any = None, **kwargs: Any) -> Any:
+    def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes | None:
         return draw_labels(self, self.vocab, ctx, kwargs.get("figsize"))
 
 
 class Transcript(list):
     "Labels that do not line up with the input, and so are shown as a title."
 
-    def show(self, ctx: Any = None, **kwargs: Any) -> Any:
+    def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes | None:
         return show_title(" ".join(map(str, self)), ctx=ctx, **kwargs)
 
 
-def sorted_labels(labels: Iterable[Any]) -> list[Any]:
+def sorted_labels(labels: Iterable) -> list[Hashable]:
     labels = [label.item() if isinstance(label, np.generic) else label for label in labels]
     try:
         return sorted(labels)
@@ -74,17 +84,19 @@ def sorted_labels(labels: Iterable[Any]) -> list[Any]:
         raise TypeError(f"The labels mix types, as in {labels[:5]}. Convert them all with `str`.") from error
 
 
-def _as_steps(y: Any, dim: int) -> NDArray:
+def _as_steps(y: StepTarget, dim: int, columns: Names | None = None) -> NDArray:
     "One target as an array with time first."
     if isinstance(y, Tensor):
         y = plain(y).detach().cpu().numpy()
-    elif isinstance(y, pd.Series | pd.DataFrame):
-        y, dim = y.to_numpy(), 0
+    elif isinstance(y, pd.DataFrame):
+        y, dim = np.stack([plain_array(column) for _, column in in_column_order(y, columns).items()], axis=1), 0
+    elif isinstance(y, pd.Series):
+        y, dim = read_values(y).to_numpy(object if y.hasnans and y.dtype.kind != "f" else None, na_value=np.nan), 0
     elif isinstance(y, Sequence):
         y = list(y)
     steps = np.asarray(y)
-    if steps.dtype.kind in "US" and not isinstance(y, np.ndarray):
-        steps = np.array(y, dtype=object)  # NumPy would turn a NaN among strings into "nan"
+    if isinstance(y, list) and (steps.dtype.kind in "US" or (steps.dtype.kind == "f" and np.isnan(steps).any())):
+        steps = np.array(y, dtype=object)  # a NaN would become "nan" among strings, and turn integers into floats
     if steps.ndim not in (1, 2):
         raise ValueError(
             f"The target of {describe_item()} has shape {steps.shape}, where `(time,)` or `(time, values)` is needed. "
@@ -96,53 +108,91 @@ def _as_steps(y: Any, dim: int) -> NDArray:
 def _are_values(steps: NDArray) -> bool:
     if steps.ndim > 1 or steps.dtype != object:
         return steps.ndim > 1 or (steps.dtype.kind == "f" and not np.isnan(steps).all())
-    return pd.api.types.infer_dtype(steps[~pd.isna(steps)]) in ("floating", "mixed-integer-float")
+    return pd.api.types.infer_dtype(steps[~pd.isna(steps)]) in ("floating", "mixed-integer-float", "decimal")
 
 # %% ../../nbs/datablock/step_targets.ipynb #747ea1cd
 class ToSteps(SeqSource):
     "Turn a target into a `TensorSteps` or a `TensorTranscript`. It carries the settings of its `SeqTargetBlock`."
 
     dim, order = 0, 1
-    loss_func: Any  # Chosen at set-up
+    loss_func: nn.Module  # Chosen at set-up
+    regression: bool | None = None
+    columns: Names | None = None  # Of targets that are DataFrames, which are matched by name
 
-    def __init__(self, vocab: Sequence[Any] | None = None, *, aligned: bool = True, dim: int = 0):
+    def __init__(
+        self,
+        vocab: Sequence[Hashable] | None = None,
+        *,
+        aligned: bool = True,
+        dim: int = 0,
+        regression: bool | None = None,
+    ):
         check_choice("dim", dim, (0, -1))
-        self.vocab: Any = None if vocab is None else CategoryMap(list(vocab), sort=False)
-        self.aligned, self.given_dim = aligned, dim
+        if regression and (vocab is not None or not aligned):
+            raise ValueError(
+                "`regression=True` is for amounts at each step, so it takes no `vocab` or `aligned=False`."
+            )
+        self.vocab: CategoryMap = None if vocab is None else CategoryMap(list(vocab), sort=False)
+        self.aligned, self.given_dim, self.regression = aligned, dim, regression
         self.step_shape: tuple[int, ...] = ()  # Of the values at one step
         self.has_values = self.is_multi_hot = self.is_text = False
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    @property
+    def kind(self) -> str:
+        "The task, in words."
+        if not self.has_values:
+            return "tagging" if self.aligned else "transcription"
+        return "multi-label tagging" if self.is_multi_hot else "regression at each step"
+
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if items is None or not len(items):
             return
-        describe = partial(describe_source, items)
-        self.is_text = isinstance(load_named(items.__getitem__, 0, describe), str)
-        labels: set[Any] = set()
-        self.has_values, self.is_multi_hot = False, True
-        n_read = len(items) if self.vocab is None else 1
-        comment = None if isinstance(items.items, ColumnItems) else "Reading targets"
-        for steps in scan(n_read, lambda idx: _as_steps(items[idx], self.given_dim), describe, comment):
-            self.step_shape = self.step_shape or steps.shape[1:]
-            self.has_values |= steps.ndim > 1 if self.vocab is not None else _are_values(steps)
-            known = pd.unique(steps[~pd.isna(steps)]) if self.is_multi_hot or not self.has_values else ()
-            self.is_multi_hot &= set(known) <= {0, 1}
-            if not self.has_values:
-                labels.update(known)
-        self.is_multi_hot &= bool(self.step_shape)
+        labels = self._read_targets(items)
         if self.has_values and not self.aligned:
             raise ValueError(
                 "A transcript holds labels, and these targets hold floats or rows. Convert them to labels."
             )
         if self.vocab is None and not self.has_values:
             self.vocab = CategoryMap(sorted_labels(labels - {IGNORE_INDEX}), sort=False)
+            if self.aligned and not self.is_text:
+                warn_of_lookalikes(self.vocab, what="labels")
         self.c = int(np.prod(self.step_shape)) if self.has_values else len(self.vocab) + (not self.aligned)
         if self.has_values:
             self.loss_func = MaskedLoss(nn.BCEWithLogitsLoss()) if self.is_multi_hot else MaskedMSE()
         else:
             self.loss_func = MaskedCrossEntropy() if self.aligned else CTCLoss()
 
-    def __call__(self, y: Any, split_idx: int | None = None) -> Tensor:
-        steps = _as_steps(y, self.given_dim)
+    def _read_targets(self, items: TfmdLists) -> set[Hashable]:
+        "Note what kind the targets are, and give their labels if they have any."
+        describe = partial(describe_source, items)
+        first = load_named(items.__getitem__, 0, describe)
+        self.is_text = isinstance(first, str)
+        if isinstance(first, pd.DataFrame):
+            self.columns = shared_columns([first, load_named(items.__getitem__, len(items) - 1, describe)])
+        are_labels = self.vocab is not None or self.regression is False
+        self.has_values, self.is_multi_hot = bool(self.regression), not self.regression
+        labels: set[Hashable] = set()
+        sample: list[Hashable] = []
+        n_read = len(items) if self.vocab is None else 1
+        comment = None if isinstance(items.items, ColumnItems) else "Reading targets"
+        for steps in scan(n_read, lambda idx: _as_steps(items[idx], self.given_dim, self.columns), describe, comment):
+            self.step_shape = self.step_shape or steps.shape[1:]
+            self.has_values |= steps.ndim > 1 if are_labels else _are_values(steps)
+            known = steps[~pd.isna(steps)]
+            distinct = pd.unique(known) if self.is_multi_hot or not self.has_values else ()
+            self.is_multi_hot &= set(distinct) <= {0, 1}
+            if not self.has_values:
+                labels.update(distinct)
+            sample += known[: _MAX_JUDGED - len(sample)].tolist()
+        self.is_multi_hot &= bool(self.step_shape)
+        is_settled = are_labels or self.regression or self.step_shape or self.is_text or not self.aligned
+        if not is_settled and len(sample) >= _MIN_JUDGED:
+            values = pd.Series([one for one in sample if one != IGNORE_INDEX], dtype=float if self.has_values else None)
+            classes_or_amounts(values.to_numpy()).warn("The target", *STEP_CHOICES)
+        return labels
+
+    def __call__(self, y: StepTarget, split_idx: int | None = None) -> Tensor:
+        steps = _as_steps(y, self.given_dim, self.columns)
         if len(steps) and steps.shape[1:] != self.step_shape:
             raise ValueError(
                 f"The target of {describe_item()} has shape {steps.shape}, but others have {self.step_shape} at each "
@@ -170,7 +220,7 @@ class ToSteps(SeqSource):
             raise ValueError(f"The transcript of {describe_item()} has a missing label. Remove or fill it.")
         return ids.astype(np.int64)
 
-    def decode(self, y: Any, split_idx: int | None = None) -> Any:
+    def decode(self, y: Tensor, split_idx: int | None = None) -> Tensor | list | str:
         if self.has_values:
             return plain(y).reshape(len(y), *self.step_shape).as_subclass(TensorSteps)
         labels = [None if idx == IGNORE_INDEX else self.vocab[idx] for idx in y.tolist()]
@@ -183,10 +233,12 @@ class ToSteps(SeqSource):
 
 # %% ../../nbs/datablock/step_targets.ipynb #a8d379b8
 def SeqTargetBlock(
-    vocab: Sequence[Any] | None = None,  # The labels, in the order of the outputs; `None` reads them from every split
+    vocab: Sequence[Hashable]
+    | None = None,  # The labels, in the order of the outputs; `None` reads them from every split
     *,
     aligned: bool = True,  # One target step for each input step? If not, it is a transcript
     dim: int = 0,  # The time axis of a target with several values a step: 0 or -1
+    regression: bool | None = None,  # Are whole numbers amounts, rather than classes? `None` goes by their dtype
 ) -> TransformBlock:
     "A `TransformBlock` for targets that are sequences."
-    return TransformBlock(type_tfms=ToSteps(vocab, aligned=aligned, dim=dim), dl_type=BucketDL)
+    return TransformBlock(type_tfms=ToSteps(vocab, aligned=aligned, dim=dim, regression=regression), dl_type=BucketDL)

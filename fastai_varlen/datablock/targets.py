@@ -5,52 +5,77 @@
 # %% ../../nbs/datablock/targets.ipynb #a37eef7c
 from __future__ import annotations
 
-from collections.abc import Collection, Set
-from typing import Any
+from collections.abc import Callable, Collection, Sequence, Set
+from contextlib import suppress
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock, TransformBlock
+from fastai.data.transforms import Categorize, MultiCategorize, RegressionSetup
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
 from torch import Tensor
 
-from .step_targets import SeqTargetBlock, sorted_labels
-from ..items.ragged import Ragged
+from ..base.cells import is_several, plain_array, warn_of_lookalikes
+from ..base.guesses import classes_or_amounts
+from .schema import in_column_order, shared_columns
+from .step_targets import SeqTargetBlock, ToSteps, sorted_labels
+from ..items.sequences import Sequences
 
 # %% auto #0
-__all__ = ['label_block']
+__all__ = ['label_block', 'target_kind']
 
 # %% ../../nbs/datablock/targets.ipynb #5725569b
-def _is_collection(y: Any) -> bool:
-    return isinstance(y, Collection) and not isinstance(y, str | bytes) and getattr(y, "ndim", 1) > 0
+Targets: TypeAlias = Collection | Sequences | pd.DataFrame  # What users give as `ys`
+Block: TypeAlias = TransformBlock | Callable[[], TransformBlock]
 
 
-def _boxed(values: list[Any]) -> NDArray:
+def _is_collection(y: object) -> bool:
+    return isinstance(y, Collection) and is_several(y)
+
+
+def _boxed(values: Sequence[object]) -> NDArray:
     "An array with one of `values` in each element, whatever their shapes."
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-def as_label_column(ys: Any, n: int) -> NDArray:
+def _plain(column: pd.Series) -> NDArray:
+    "Texts stay as they are, since an empty one may be a label or a transcript."
+    return column.to_numpy() if infer_dtype(column) == "string" else plain_array(column)
+
+
+def _as_array(ys: Targets) -> NDArray:
+    if isinstance(ys, pd.DataFrame):
+        columns = [_plain(column) for _, column in ys.items()]
+        ys = columns[0] if len(columns) == 1 and columns[0].dtype == object else np.stack(columns, axis=1)
+    elif isinstance(ys, Tensor | pd.Series):
+        ys = ys.detach().cpu().numpy() if isinstance(ys, Tensor) else _plain(ys)
+    if isinstance(ys, np.ndarray) and ys.dtype != object:
+        return ys
+    values = [y.detach().cpu().numpy() if isinstance(y, Tensor) else y for y in ys]
+    if (columns_named := shared_columns(values)) is not None:
+        values = [in_column_order(y, columns_named) if isinstance(y, pd.DataFrame) else y for y in values]
+    with suppress(ValueError):  # of uneven length
+        if (array := np.array(values)).dtype.kind in "biuf":
+            return array
+    return _boxed(values) if any(map(_is_collection, values)) else _plain(pd.Series(_boxed(values), dtype=object))
+
+
+def as_label_column(ys: Targets, n: int) -> NDArray:
     "`ys` as an array with a row for each of `n` items."
-    ys = list(ys.views()) if isinstance(ys, Ragged) else ys
+    ys = list(ys.views()) if isinstance(ys, Sequences) else ys
     if not _is_collection(ys) or len(ys) != n:
         got = f"{len(ys)} targets" if _is_collection(ys) else repr(ys)
         raise ValueError(f"There are {n} sequences, and `ys` is {got}. Give one target for each sequence.")
-    if isinstance(ys, Tensor | pd.Series | pd.DataFrame):
-        ys = ys.detach().cpu().numpy() if isinstance(ys, Tensor) else ys.to_numpy()
-    if not isinstance(ys, np.ndarray) or ys.dtype == object:
-        values = [y.detach().cpu().numpy() if isinstance(y, Tensor) else y for y in ys]
-        try:
-            ys = np.array(values)
-        except ValueError:  # of uneven length
-            ys = _boxed(values)
-        ys = ys if ys.dtype.kind in "biuf" else _boxed(values)
-    if ys.shape[1:] == (1,) and ys.dtype.kind in "iu" and not np.isin(ys, (0, 1)).all():  # a column of classes
-        ys = ys[:, 0]
-    missing = ~np.isfinite(ys) if ys.dtype.kind == "f" else pd.isna(ys)
-    if ys.ndim == 1 and missing.any():
-        raise ValueError(f"The target of item {missing.argmax()} is {ys[missing.argmax()]}. Label it or leave it out.")
-    return ys
+    column = _as_array(ys)
+    if column.shape[1:] == (1,) and column.dtype.kind in "iu" and not np.isin(column, (0, 1)).all():  # of classes
+        column = column[:, 0]
+    missing = ~np.isfinite(column) if column.dtype.kind == "f" else pd.isna(column)
+    if column.ndim == 1 and missing.any():
+        at = missing.argmax()
+        raise ValueError(f"The target of item {at} is {column[at]}. Label it or leave it out.")
+    return column
 
 
 def _step_block(ys: NDArray, lens: NDArray) -> TransformBlock | None:
@@ -73,24 +98,58 @@ def _step_block(ys: NDArray, lens: NDArray) -> TransformBlock | None:
     return None
 
 
-def _is_label_set(y: Any) -> bool:
+def _is_label_set(y: Collection) -> bool:
     values = np.asarray(list(y)) if _is_collection(y) else np.asarray(y)
     return values.ndim == 1 and (not len(values) or values.dtype.kind != "f") and len(set(y)) == len(y)
+
+
+_KINDS = {MultiCategorize: "multi-label", Categorize: "classification", RegressionSetup: "regression"}
+
+
+def whole_again(ys: NDArray) -> NDArray:
+    "Floats as integers, if they all are."
+    is_whole = ys.dtype.kind == "f" and (np.abs(ys) < 2**53).all() and (ys == np.floor(ys)).all()
+    return ys.astype(np.int64) if is_whole else ys
+
+
+def as_block(block: Block) -> TransformBlock:
+    "fastai's blocks are given with or without their brackets."
+    return block() if callable(block) else block
 
 # %% ../../nbs/datablock/targets.ipynb #17a4e080
 def label_block(
     ys: NDArray,
     lens: NDArray | None = None,  # Of the inputs, by which per-step targets are recognised
+    *,
+    name: str = "`ys`",  # What a warning calls the targets
+    had_gaps: bool = False,  # Are they floats from a column with gaps, which may have been integers?
 ) -> TransformBlock:
     "The block for the targets `ys`. Its vocabulary covers every split."
     if lens is not None and (block := _step_block(ys, lens)) is not None:
         return block
     if ys.dtype.kind not in "biuf" and _is_collection(ys[0]):
-        return MultiCategoryBlock(vocab=sorted_labels({label for labels in ys for label in labels}))
+        vocab = sorted_labels({label for labels in ys for label in labels})
+        warn_of_lookalikes(vocab, what="labels")
+        return MultiCategoryBlock(vocab=vocab)
     if ys.ndim == 1:
-        return RegressionBlock() if ys.dtype.kind == "f" else CategoryBlock(vocab=sorted_labels(pd.unique(ys)))
+        (guess := classes_or_amounts(ys, had_gaps)).warn(name)
+        if not guess.classes:
+            return RegressionBlock()
+        vocab = sorted_labels(pd.unique(whole_again(ys)))
+        warn_of_lookalikes(vocab, what="labels")
+        return CategoryBlock(vocab=vocab)
     if not (finite := np.isfinite(ys).reshape(len(ys), -1).all(1)).all():
         raise ValueError(f"The target of item {finite.argmin()} is {ys[finite.argmin()]}. Fill it or leave it out.")
     if ys.ndim == 2 and np.isin(ys, (0, 1)).all():
         return MultiCategoryBlock(encoded=True, vocab=[str(column) for column in range(ys.shape[1])])
     return RegressionBlock()
+
+# %% ../../nbs/datablock/targets.ipynb #c73761be
+def target_kind(block: TransformBlock) -> str:
+    "What `block` makes of the targets, in words."
+    for tfm in block.type_tfms:
+        if isinstance(tfm, ToSteps):
+            return tfm.kind
+        if kind := next((kind for cls, kind in _KINDS.items() if isinstance(tfm, cls)), None):
+            return kind
+    return "custom"

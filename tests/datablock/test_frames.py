@@ -49,7 +49,7 @@ def test_rows_are_grouped_and_sorted(name):
 def test_options():
     assert items(from_df(read(), time_col=None, value_cols="speed"))[0][0] == [[3, 2, 1]]
     assert items(from_df(read(), dim=0))[2][0] == [[4, 40], [5, 50]]
-    assert items(from_df(read(CSV.replace("b,2,2", "b,2,")), nan="linear")) == EXPECTED
+    assert items(from_df(read(CSV.replace("b,2,2", "b,2,").replace("b,10", "b,3")), nan="linear")) == EXPECTED
     assert items(from_df(read().assign(size=0.5), y_col=["mode", "size"]))[1] == ([[7], [70]], [2, 0.5])
     dls = from_df(read().assign(held=lambda df: df.trip == "a"), valid_col="held")
     assert dls.ids[dls.splits[1]].tolist() == ["a"] and items(dls) == [EXPECTED[0], EXPECTED[2]]
@@ -78,7 +78,7 @@ def test_an_export_reads_new_tables():
         (read().assign(note="calm"), "Column 'note' is not numeric.*`value_cols=`"),
         (read(CSV.replace("7,70", '"7,5",70')), "row 1 holds '7,5'"),
         (read(CSV.replace(",", ";")), "`sep`"),
-        (read(CSV.replace("trip", "Trip ")), "Did you mean 'Trip '"),
+        (read(CSV.replace("trip", "Trips ")), "Did you mean 'Trips '"),
         (read(read().to_csv()), "saved index"),
         (read(CSV.replace("a,1,7", "a,1,")), "'speed' is nan in row 1, of item 'a'"),
         (read(CSV.replace("a,1,7", ",1,7")), "'trip' is empty in row 1"),
