@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 from fastai.data.core import DataLoaders, Datasets
 from fastai.data.transforms import ColReader, ToTensor
 from fastcore.foundation import L
@@ -24,10 +23,13 @@ from .files import AudioHeader, get_audio_files
 from .loader import WindowBlock, WindowDL
 from .mel import MelSpec
 from .tables import Recording, read_recordings, span_labels
+from .targets import block_of_labels
 from .windows import Grid, boxed, own_starts, survey, window_table
 from ..base.checks import Ints
+from ..base.tables import as_table
+from ..datablock.splits import Splitter, one_way_to_split, run_splitter, set_of_each
 from ..datablock.splitters import split_groups
-from ..datablock.step_targets import sorted_labels
+from ..datablock.targets import as_block, takes_label_sets
 
 # %% auto #0
 __all__ = ['WindowDataLoaders']
@@ -62,16 +64,6 @@ def _labelled_windows(
     column = boxed(shared.setdefault(tuple(one), one) for one in (labels if timing else (r.labels for r in recordings)))
     table["label"] = column if timing else column[owners]
     return table, owners
-
-
-def _label_block(recordings: list[Recording], several: bool) -> Any:
-    labels = {label for one in recordings for label in one.all_labels()}
-    if not labels:
-        raise ValueError("No recording has a label. Check `label_col` or `label_func`.")
-    if several:
-        return MultiCategoryBlock(vocab=sorted_labels(labels))
-    is_real = any(isinstance(label, float) for label in labels) and not any(isinstance(one, str) for one in labels)
-    return RegressionBlock() if is_real else CategoryBlock(vocab=sorted_labels(labels))
 
 
 def _splits(recordings: list[Recording], stratify: bool, valid_pct: float, test_pct: float, seed: int | None) -> Any:
@@ -126,7 +118,7 @@ class WindowDataLoaders(DataLoaders):
         bs: int = 64,  # Windows in a batch
         label_func: Callable[[Path], Any] | None = None,  # A file's label or labels; `None` is its folder under `path`
         group_func: Callable[[Path], Any] | None = None,  # A file's group, which no two sets will share
-        **kwargs: Any,  # `item_tfms`, `batch_tfms`, `y_block`, and those of `WindowBlock` and `WindowDL`
+        **kwargs: Any,  # `item_tfms`, `batch_tfms`, `y_block`, `splitter`, and those of `WindowBlock` and `WindowDL`
     ) -> WindowDataLoaders:
         "Loaders from a folder for each class."
         path = Path(path).expanduser()
@@ -137,6 +129,8 @@ class WindowDataLoaders(DataLoaders):
         table["label"] = boxed(folders if label_func is None else map(label_func, files))
         if group_func is not None:
             table["group"], kwargs["group_col"] = boxed(map(group_func, files)), "group"
+        if (splitter := kwargs.get("splitter")) is not None:  # it gets the files, as in a `DataBlock`
+            kwargs["splitter"] = lambda rows: run_splitter(splitter, [path / name for name in rows["path"]], seed)
         settings: dict[str, Any] = {"secs": secs, "hop_secs": hop_secs, "sr": sr, "spec": spec, "cache": cache}
         return cls.from_df(table, path, valid_pct=valid_pct, test_pct=test_pct, seed=seed, bs=bs, **settings, **kwargs)
 
@@ -153,6 +147,7 @@ class WindowDataLoaders(DataLoaders):
         suff: str = "",  # Added to each file name, such as `".ogg"`
         group_col: Any = None,  # A column such as the site, whose values no two sets will share
         valid_col: Any = None,  # A column that is True for validation, in place of `valid_pct`
+        splitter: Splitter | None = None,  # Or a splitter, which gets the first row of each file
         start_col: Any = None,  # Where a row's span starts, in seconds; without `end_col`, where its one window starts
         end_col: Any = None,  # Where a row's span ends
         min_overlap: float = 0.5,  # A window gets a span's label if they share this much of the shorter one
@@ -175,7 +170,9 @@ class WindowDataLoaders(DataLoaders):
         (source,), root = block.type_tfms, Path(path).expanduser() / folder
         columns = {"fn_col": fn_col, "label_col": label_col, "start_col": start_col, "end_col": end_col}
         columns |= {"group_col": group_col, "valid_col": valid_col}
-        recordings, several = read_recordings(df, root, columns, suff, label_delim)
+        one_way_to_split(valid_col=valid_col, splitter=splitter)
+        df, y_block = as_table(df), None if y_block is None else as_block(y_block)
+        recordings, several = read_recordings(df, root, columns, suff, label_delim, y_block=y_block)
         if recordings and not any(os.path.exists(one.path) for one in recordings):
             raise FileNotFoundError(
                 f"None of the files exists, such as {recordings[0].path}. Check `path` and `fn_col`."
@@ -189,15 +186,17 @@ class WindowDataLoaders(DataLoaders):
         timing = "spans" if end_col is not None else "starts" if start_col is not None else None
         table, owners = _labelled_windows(recordings, headers, source.grid, timing, min_overlap)
         counts = np.fromiter(map(len, table["label"]), np.int64)
-        if not (several := several or timing == "spans" or counts.max() > 1):
+        if not (several := several or takes_label_sets(y_block) or timing == "spans" or counts.max() > 1):
             table["label"] = boxed(labels[0] for labels in table["label"])
-        y_block = _label_block(recordings, several) if y_block is None else y_block() if callable(y_block) else y_block
+        if y_block is None:
+            y_block = block_of_labels((label for one in recordings for label in one.all_labels()), several)
         has_classes = any(hasattr(tfm, "vocab") for tfm in y_block.type_tfms)
-        splits = _splits(recordings, has_classes, valid_pct, test_pct, seed)[owners]
+        if splitter is None:
+            splits, n_sets = _splits(recordings, has_classes, valid_pct, test_pct, seed), 3 if test_pct else 2
+        else:
+            splits, n_sets = set_of_each(df.iloc[[one.position for one in recordings]], splitter, seed)
 
-        rows = [
-            np.flatnonzero((splits == one) & (keep_unlabelled | (counts > 0))) for one in range(3 if test_pct else 2)
-        ]
+        rows = [np.flatnonzero((splits[owners] == one) & (keep_unlabelled | (counts > 0))) for one in range(n_sets)]
         if not len(rows[0]):
             raise ValueError("The training set has no windows. Check `valid_col` and the labels.")
         table, ends = table.iloc[np.concatenate(rows)], np.cumsum([0, *map(len, rows)]).tolist()

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastai.data.block import TransformBlock
 
 from .files import AudioHeader
+from .targets import Vector, read_target_cells
 from fastai_varlen.base.cells import (
     as_seconds,
-    is_several,
     read_cell,
     read_flags,
     read_ids,
@@ -43,6 +44,7 @@ class Recording:
     spans: list[tuple[float, float, list[Any]]] = field(default_factory=list)  # Start, end and labels
     group: Any = None
     is_valid: bool | None = None
+    position: int = 0  # Of its first row in the table
 
     def all_labels(self) -> list[Any]:
         return list(dict.fromkeys([*self.labels, *(label for span in self.spans for label in span[2])]))
@@ -52,7 +54,7 @@ def _cells(df: pd.DataFrame, argument: str, name: Hashable) -> list[Any]:
     column = find_column(df, name, argument)
     if argument == "valid_col":
         column = read_flags(column)
-    elif argument in ("fn_col", "group_col") or (argument == "label_col" and column.hasnans):
+    elif argument in ("fn_col", "group_col"):
         column = read_ids(column)
     return [read_cell(cell) for cell in column.tolist()]
 
@@ -73,6 +75,14 @@ def _seconds(cell: object, where: str) -> float:
     )
 
 
+def _one_target(first: tuple[Hashable, list[Hashable]], labels: list[Hashable], where: str) -> None:
+    if first[1] != labels:
+        raise ValueError(
+            f"The target is {labels[0]!r} in {where}, and {first[1][0]!r} in row {first[0]}, of the same audio. "
+            "Keep one row, or for several classes pass `y_block=MultiCategoryBlock`."
+        )
+
+
 def _agree(recording: Recording, name: str, value: Any, where: str) -> None:
     if value is None:
         raise ValueError(f"There is no usable `{name}` in {where}. Fill it in, or leave the row out.")
@@ -89,14 +99,20 @@ def read_recordings(
     columns: dict[str, Any],  # `fn_col` and `label_col`, and any of `start_col`, `end_col`, `group_col`, `valid_col`
     suff: str = "",  # Added to each file name
     label_delim: str | None = None,  # What parts several labels in one cell
+    *,
+    y_block: TransformBlock | None = None,  # The user's, which says what the labels are
 ) -> tuple[list[Recording], bool]:
     "One `Recording` for each file, however many rows and spellings it has, and whether labels come in lists."
     df = as_table(df)
-    cells = {argument: _cells(df, argument, name) for argument, name in columns.items() if name is not None}
-    several = label_delim is not None or any(map(is_several, cells["label_col"]))
+    given = {argument: name for argument, name in columns.items() if name is not None}
+    cells = {argument: _cells(df, argument, name) for argument, name in given.items() if argument != "label_col"}
+    column = find_column(df, given["label_col"], "label_col")
+    targets = read_target_cells(column, y_block, label_delim is not None, "end_col" in given)
+    cells["label_col"], several = targets.cells, targets.several
+    first_rows: dict[tuple[Path, float], tuple[Hashable, list[Hashable]]] = {}
     by_name: dict[Any, Recording] = {}
     by_file: dict[str, Recording] = {}
-    for row, values in zip(df.index, zip(*cells.values())):
+    for position, (row, values) in enumerate(zip(df.index, zip(*cells.values()))):
         cell = dict(zip(cells, values))
         if (name := cell["fn_col"]) is None:
             if any(value is not None for value in values):
@@ -104,9 +120,10 @@ def read_recordings(
             continue
         if name not in by_name:
             path = _located(root, f"{name}{suff}")
-            by_name[name] = by_file.setdefault(os.path.realpath(path), Recording(path))
+            by_name[name] = by_file.setdefault(os.path.realpath(path), Recording(path, position=position))
         recording, where = by_name[name], f"row {row} ({name})"
-        labels = read_labels(cell["label_col"], label_delim, where)
+        label, start = cell["label_col"], 0.0
+        labels = [label] if isinstance(label, Vector) else read_labels(label, label_delim, where)
         if not labels and not several and "end_col" not in cell:
             raise ValueError(f"There is no label in {where}. Fill it in, or pass `label_delim=` if none is an answer.")
         if "start_col" not in cell or ("end_col" in cell and cell["start_col"] is None and cell["end_col"] is None):
@@ -117,6 +134,8 @@ def read_recordings(
             if end < start:
                 raise ValueError(f"The span of {where} ends at {end:g} s, before its start at {start:g} s. Mend it.")
             recording.spans.append((start, end, labels))
+        if targets.one_each:
+            _one_target(first_rows.setdefault((recording.path, start), (row, labels)), labels, where)
         if "group_col" in cell:
             _agree(recording, "group", tidy_name(cell["group_col"]), where)
         if "valid_col" in cell:

@@ -106,7 +106,7 @@ def classes_or_amounts(
     if tally.are_class_numbers:
         is_rating = tally.values[0] == 1 and len(tally.values) > 3
         return Guess(True, doubt if is_rating or len(tally.values) > _FEW else "")
-    return Guess(tally.are_even_steps or tally.span == 1, doubt if tally.are_few or tally.span == 1 else "")
+    return Guess(tally.are_even_steps or tally.span == 1, doubt if tally.are_few else "")
 
 # %% ../../nbs/base/guesses.ipynb #164d148c
 def look_like_readings(items: Iterable[NDArray]) -> bool:

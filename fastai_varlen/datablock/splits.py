@@ -20,7 +20,8 @@ from .splitters import GroupSplit
 from ..planning.plan import resolve_seed
 
 # %% auto #0
-__all__ = ['one_way_to_split', 'run_splitter', 'splitter_column', 'checked_splits', 'random_splits', 'choose_splits']
+__all__ = ['one_way_to_split', 'run_splitter', 'splitter_column', 'checked_splits', 'random_splits', 'choose_splits',
+           'set_of_each']
 
 # %% ../../nbs/datablock/splits.ipynb #692ae1c1
 Splits = Sequence[ArrayLike]  # For each set its indices, or a mask
@@ -98,3 +99,11 @@ def choose_splits(
     if not len(parts[0]):
         raise ValueError("The training set is empty. Lower `valid_pct`, or check `splits`.")
     return parts
+
+# %% ../../nbs/datablock/splits.ipynb #db870a43
+def set_of_each(rows: pd.DataFrame, splitter: Splitter, seed: int | None) -> tuple[Ints, int]:
+    "The set that `splitter` puts each row in, or -1 for none, and the number of sets."
+    parts, sets = choose_splits(rows, splitter=splitter, seed=seed), np.full(len(rows), -1)
+    for number, part in enumerate(parts):
+        sets[part] = number
+    return sets, len(parts)

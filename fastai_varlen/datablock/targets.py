@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock, TransformBlock
-from fastai.data.transforms import Categorize, MultiCategorize, RegressionSetup
+from fastai.data.transforms import Categorize, EncodedMultiCategorize, MultiCategorize, RegressionSetup
 from numpy.typing import NDArray
 from pandas.api.types import infer_dtype
 from torch import Tensor
@@ -103,13 +103,19 @@ def _is_label_set(y: Collection) -> bool:
     return values.ndim == 1 and (not len(values) or values.dtype.kind != "f") and len(set(y)) == len(y)
 
 
-_KINDS = {MultiCategorize: "multi-label", Categorize: "classification", RegressionSetup: "regression"}
+_KINDS = dict.fromkeys((MultiCategorize, EncodedMultiCategorize), "multi-label")
+_KINDS |= {Categorize: "classification", RegressionSetup: "regression"}
 
 
 def whole_again(ys: NDArray) -> NDArray:
     "Floats as integers, if they all are."
     is_whole = ys.dtype.kind == "f" and (np.abs(ys) < 2**53).all() and (ys == np.floor(ys)).all()
     return ys.astype(np.int64) if is_whole else ys
+
+
+def takes_label_sets(block: TransformBlock | None) -> bool:
+    "Does `block` take a list of labels, as opposed to one label or a row of numbers?"
+    return block is not None and any(type(tfm) is MultiCategorize for tfm in block.type_tfms)
 
 
 def as_block(block: Block) -> TransformBlock:
