@@ -41,7 +41,7 @@ from .sequences import Sequences
 from .sources import SeqSource, source_of
 
 # %% auto #0
-__all__ = ['ReadsStored', 'live_columns', 'dataset_columns']
+__all__ = ['ReadsStored', 'Cacheable', 'live_columns', 'dataset_columns']
 
 # %% ../../nbs/items/caching.ipynb #7a4c73b4
 @runtime_checkable
@@ -51,6 +51,13 @@ class ReadsStored(Protocol):
     def stored_column(self, values: Sequences | NDArray, kind: type) -> StoredColumn | None:
         "What the transform gives for `values`, whose items become a `kind`. `None` runs it item by item."
 
+# %% ../../nbs/items/caching.ipynb #dd9490a8
+@runtime_checkable
+class Cacheable(Protocol):
+    "A type transform that gives the same result every time, so that it may stand after a block with `cache=True`."
+
+    cacheable: bool
+
 # %% ../../nbs/items/caching.ipynb #94c91cbb
 # fastai's transforms are matched by exact type, since a subclass may do anything
 _LABEL_TFMS = (Categorize, EncodedMultiCategorize, MultiCategorize, OneHotEncode, RegressionSetup)
@@ -59,7 +66,8 @@ _LABEL_TFMS = (Categorize, EncodedMultiCategorize, MultiCategorize, OneHotEncode
 def _is_repeatable(field: TfmdLists) -> bool:
     "After its getters, has the field only transforms that are known to give the same result every time?"
     known = [
-        type(tfm) in _LABEL_TFMS or isinstance(tfm, SeqSource) or hasattr(tfm, "cacheable") for tfm in field.tfms.fs
+        type(tfm) in _LABEL_TFMS or isinstance(tfm, SeqSource) or (isinstance(tfm, Cacheable) and tfm.cacheable)
+        for tfm in field.tfms.fs
     ]
     return any(known) and all(known[known.index(True) :]) and all(tfm.split_idx is None for tfm in field.tfms.fs)
 

@@ -19,6 +19,7 @@ from ..batch.keys import is_dict
 from ..batch.samples import columns_of, fields_of, has_fields, like_sample
 from ..items.caching import dataset_columns
 from ..items.columns import Column, StoredColumn
+from ..items.stages import staged_columns
 from .planned import PlannedDL
 from ..tfms.batchwise import run_beside_lens, with_lens_of, without_lens
 from ..tfms.router import ShapeFields, is_text_padder
@@ -34,7 +35,7 @@ class CollatingDL(PlannedDL):
     columns: list[Column]
 
     def prepare_dataset(self) -> None:
-        self.columns = self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
+        self._choose_columns()
         if self.shaper.n_inp is None and self.n:
             self.shaper.n_inp = max(len(self.field_kinds()) - 1, 1)
         for shaper in self.shaper.overrides if self.n and self.lineage.from_source else ():
@@ -42,6 +43,18 @@ class CollatingDL(PlannedDL):
                 raise ValueError(
                     f"{shaper} picks none of a sample's {len(self.field_kinds())} fields, which count from 0."
                 )
+
+    def _choose_columns(self) -> None:
+        tfms = (*self.after_item.fs, *self.after_batch.fs)
+        staged = self.once(
+            ("staged", *map(id, tfms)), lambda: (tfms, staged_columns(self.dataset, tfms, self.describe))
+        )
+        self.columns = staged[1] or self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
+
+    def before_iter(self) -> None:
+        super().before_iter()
+        if "columns" in vars(self):  # transforms may have been added since
+            self._choose_columns()
 
     @property
     def shaper(self) -> ShapeFields:

@@ -5,8 +5,8 @@
 # %% ../../nbs/loaders/fetching.ipynb #2d3fe5bc
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any, SupportsInt
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 from fastai.data.load import _loaders
@@ -23,11 +23,27 @@ from .view import ViewableDL
 from ..planning.plan import Plan
 
 # %% auto #0
-__all__ = ['FetchingDL']
+__all__ = ['BatchScope', 'FetchingDL']
 
 # %% ../../nbs/loaders/fetching.ipynb #ea2276b7
 STAGES = ("after_item", "before_batch", "after_batch")
 Job = tuple[Ints, Ints, int]  # The indices of a batch, their keys for random draws, and the epoch
+
+# %% ../../nbs/loaders/fetching.ipynb #fe6b4158
+class BatchScope(DrawScope):
+    "The `DrawScope` of one call of `fetch`, with what that call keeps for itself and for the main process."
+
+    idx: int | None = None  # The item that is being made
+
+    def __init__(self, seed: int, epoch: int, keys: Ints, describe: Callable[[int], str]):
+        super().__init__(seed, epoch, keys, describe)
+        self.ahead: dict[int, object] = {}  # From `read_ahead`, by key
+        self.notes: list = []  # For `take_notes`
+
+# %% ../../nbs/loaders/fetching.ipynb #369bf9c8
+class _Noted(NamedTuple):
+    batch: Any
+    notes: list
 
 # %% ../../nbs/loaders/fetching.ipynb #4f2dc5aa
 class FetchingDL(ViewableDL):
@@ -48,6 +64,20 @@ class FetchingDL(ViewableDL):
             samples = self.load_samples(idxs)
             return self.do_batch(samples) if samples else None
 
+    def read_ahead(self, idxs: Ints) -> Sequence | None:
+        "Hook: something for each item, if reading them together is quicker. `create_item` gets its own by `ahead_of`."
+        return None
+
+    def ahead_of(self, idx: int) -> Any:
+        "What `read_ahead` gave for the item at hand, or `None` if `idx` is being made outside a batch."
+        scope = DrawScope.current.get()
+        if not isinstance(scope, BatchScope) or np.ndim(scope.keys):
+            return None
+        return scope.ahead.get(int(scope.keys)) if scope.idx == idx else None
+
+    def take_notes(self, notes: Sequence) -> None:
+        "Hook: in the main process, deal with what `fetch` added to `scope.notes`, such as faults to warn of once."
+
     def describe(self, idx: SupportsInt) -> str:
         "How an error names an item."
         return describe_source(self.dataset, int(idx))
@@ -56,8 +86,10 @@ class FetchingDL(ViewableDL):
         "The items after their item transforms. In training, those that raise `SkipItemException` are left out."
         scope, samples, kept = self.scope, [], []
         has_item_tfms = any(type(tfm) is not ToTensor for tfm in self.after_item.fs)
-        for idx, key in zip(idxs.tolist(), np.atleast_1d(scope.keys).tolist()):
-            scope.keys = key
+        keys = np.atleast_1d(scope.keys).tolist()
+        scope.ahead = dict(zip(keys, self.read_ahead(idxs) or ()))
+        for idx, key in zip(idxs.tolist(), keys):
+            scope.idx, scope.keys = idx, key
             if has_item_tfms:
                 scope.seed_globals(stage=2)
             try:
@@ -77,10 +109,10 @@ class FetchingDL(ViewableDL):
         return samples
 
     @property
-    def scope(self) -> DrawScope:
+    def scope(self) -> BatchScope:
         "Inside `fetch`, the seed, the epoch and the keys of the batch."
         scope = DrawScope.current.get()
-        assert scope is not None, "`fetch` is the loader's to call. For one batch, call `batch_of(idxs)`."
+        assert isinstance(scope, BatchScope), "`fetch` is the loader's to call. For one batch, call `batch_of(idxs)`."
         return scope
 
     @property
@@ -120,11 +152,15 @@ class FetchingDL(ViewableDL):
 
     def create_batches(self, samps: Iterable[Job]) -> Iterator[tuple[Any, Ints]]:
         for idxs, keys, epoch in samps:
-            with DrawScope(self.seed, epoch, keys, self.describe) as scope:
+            with (scope := BatchScope(self.seed, epoch, keys, self.describe)):
                 batch = self.fetch(idxs)
-            yield batch, np.asarray(scope.keys)
+            scope.ahead = {}
+            yield _Noted(batch, scope.notes) if scope.notes and batch is not None else batch, np.asarray(scope.keys)
 
     def _finish(self, batch: Any, keys: Ints, epoch: int) -> Any:
+        if isinstance(batch, _Noted):
+            self.take_notes(batch.notes)
+            batch = batch.batch
         if self.pin_memory and type(batch) is list:  # pinning turns tuples into lists
             batch = tuple(batch)
         if self.device is not None and not (self.device.type == "cpu" and self.in_memory):

@@ -15,7 +15,7 @@ from fastai.interpret import Interpretation
 from fastai.learner import Learner, SkipToEpoch
 
 # %% auto #0
-__all__ = ['caller', 'caller_named', 'Lineage', 'check_not_behind', 'LoaderAdapter', 'as_learner_sees']
+__all__ = ['caller', 'caller_named', 'Lineage', 'top_losses_shown', 'check_not_behind', 'LoaderAdapter', 'as_learner_sees']
 
 # %% ../../nbs/loaders/lineage.ipynb #d941c773
 def caller(method: Callable[..., object]) -> Any:
@@ -64,6 +64,14 @@ class Lineage:
     def from_source(self) -> bool:
         "Was it made from the user's source, so that arguments such as `lens` may describe all of that?"
         return self.origin in ("direct", "split")
+
+# %% ../../nbs/loaders/lineage.ipynb #0db91717
+def top_losses_shown() -> tuple[TfmdDL, list[int]] | None:
+    "Inside `plot_top_losses`, its loader and the items that it is drawing, which fastai does not pass on."
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not Interpretation.plot_top_losses.__code__:
+        frame = frame.f_back
+    return None if frame is None else (frame.f_locals["self"].dl, frame.f_locals["idx"].tolist())
 
 # %% ../../nbs/loaders/lineage.ipynb #a1e321cb
 def check_not_behind(epoch: int) -> None:
