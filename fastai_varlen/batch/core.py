@@ -164,6 +164,7 @@ class Padded(fastuple, Carrier):
     # fastai rebuilds tuples from their type and elements alone, so each axis and side has a subclass of its own
     dim: Dim = -1
     side = "right"
+    _fields = ("data", "lens")  # Before 2.10, torch's pinning makes a list of any tuple that has none
 
     @staticmethod
     def create(

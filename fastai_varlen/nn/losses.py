@@ -65,15 +65,22 @@ class MaskedLoss(nn.Module):
 
     def forward(self, pred: Tensor, targ: Tensor) -> Tensor:
         pred, targ = in_step(pred, targ, self.axis)
-        real = is_labelled(targ)
+        real = self.labelled(targ)
         targ = targ.to(torch.promote_types(pred.dtype, torch.float32)) if pred.ndim == targ.ndim else targ
-        if (also_ignored := getattr(self.loss, "ignore_index", IGNORE_INDEX)) != IGNORE_INDEX:
-            real &= targ != also_ignored
         pred = torch.where(real if real.ndim == pred.ndim else real[..., None], pred, 0)
         with NoneReduce(self.loss) as loss:
             losses = loss(pred.flatten(0, 1), torch.where(real, targ, 0).flatten(0, 1))
         totals = torch.where(real, plain(losses).view(real.shape), 0).flatten(1).sum(1)
-        return reduce_loss(totals / real.flatten(1).sum(1).clamp(min=1), self.reduction)
+        counts = real.flatten(1).sum(1)
+        means = totals / counts.clamp(min=1)
+        if self.reduction == "mean":
+            return means.sum() / counts.count_nonzero().clamp(min=1)
+        return reduce_loss(means, self.reduction)
+
+    def labelled(self, targ: Tensor) -> Tensor:
+        "True where `targ` has a label or a value."
+        real, also_ignored = is_labelled(plain(targ)), getattr(self.loss, "ignore_index", IGNORE_INDEX)
+        return real if also_ignored == IGNORE_INDEX else real & (plain(targ) != also_ignored)
 
     def activation(self, x: Scores) -> Scores:
         "Probabilities, or the values as they are."

@@ -154,7 +154,8 @@ class Shaper(Collator):
         if not with_lens:
             return batch
         lens = self.real_steps(rows.lens, widths)
-        return Padded.create(batch, lens if isinstance(self.dim, tuple) else lens[:, 0].copy(), self.dim, self.side)
+        padded = Padded.create(batch, lens if isinstance(self.dim, tuple) else lens[:, 0].copy(), self.dim, self.side)
+        return padded if isinstance(filled, np.ndarray) else padded.to(filled.device)
 
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         "How much of each shaped row is the item itself."

@@ -15,11 +15,13 @@ from fastai.learner import Learner
 from ..base.checks import check_choice
 from ..loaders.lineage import LoaderAdapter
 from ..loaders.view import view_loaders
+from .averages import average_over_labelled
 from .cleanup import BatchGuard
 from .epochs import Epochs, weigh_accumulated
 from .feed import Feeding
 from .forms import FORMS
 from .gather import Gathering
+from .placing import place_batch, place_model
 from .ranks import find_callback, join_ranks, leave_ranks, pool_metrics, unwrapped
 
 # %% auto #0
@@ -84,6 +86,8 @@ class VarLenCallback(Callback, LoaderAdapter):
             self._view_loaders()  # `learn.dls` may have been replaced
         BatchGuard.install(self.learn, partial(self._after_error, self.learn))
         self._epochs.before_fit()
+        average_over_labelled(self.learn)
+        place_model(self.learn)
         _take_over_ranks(self.learn)
 
     def before_epoch(self) -> None:
@@ -99,6 +103,7 @@ class VarLenCallback(Callback, LoaderAdapter):
         self._gathering.release()
 
     def before_batch(self) -> None:
+        place_batch(self.learn)
         self._epochs.before_batch(self.learn)
         self._gathering.before_batch(self.learn)
         self._feeding.before_batch(self.learn)

@@ -36,6 +36,7 @@ _ = require("accelerate", "distributed")  # without it, fastai's module fails wi
 
 # %% ../../nbs/training/distributed.ipynb #484d4054
 from accelerate import Accelerator
+from accelerate.utils import convert_outputs_to_fp32
 from fastai.distributed import DistributedTrainer
 
 # %% ../../nbs/training/distributed.ipynb #9fa9e7bb
@@ -93,11 +94,16 @@ def _wrapped(model: nn.Module, accelerator: Accelerator, sync_bn: bool) -> nn.Mo
             f"{len(left)} batch norm layer(s), such as `{left[0]}`, use each process's own statistics: torch can "
             "share them only on GPUs, and only for its own layers. Pass `sync_bn=False` to accept that."
         )
+    own_forward = {name: one for name, one in vars(model).items() if name == "forward"}
     wrapper = accelerator.prepare(model)
     if wrapper is model:  # accelerate did not know of the other processes
         model.__dict__.pop("_is_accelerate_prepared", None)
         handler = accelerator.ddp_handler
         wrapper = DistributedDataParallel(model, **handler.to_kwargs() if handler else {})
+    if vars(model).pop("_original_forward", None):  # accelerate's mixed precision, with which no export could pickle
+        del model.forward
+        vars(model).update(own_forward)
+        vars(wrapper)["forward"] = convert_outputs_to_fp32(accelerator.autocast()(wrapper.forward))
     vars(wrapper)["_varlen_wraps"] = model
     return wrapper
 

@@ -16,7 +16,7 @@ from fastai.torch_core import to_concat
 from torch import Tensor, nn
 
 from ..batch.core import IGNORE_INDEX, Carrier, Extent, Padded, TensorSteps, TensorTranscript, plain
-from ..batch.dicts import DictBatch, DictBatches
+from ..batch.dicts import DictBatch, DictBatches, move_dicts
 from ..batch.seqlist import SeqList, gathered
 from ..loaders.lineage import caller
 from ..loaders.sequence import SequenceDL
@@ -119,6 +119,9 @@ class Gathering:
 
     def after_pred(self, learn: Learner, padded_output: Extent | None) -> None:
         self._gave_steps = padded_output is not None
+        if not learn.training and (gather := find_callback(learn, GatherPredsCallback)):
+            for batches in (vars(gather).get("inputs", []), gather.targets):  # fastai leaves dicts on the device
+                batches[-1:] = [move_dicts(batch, "cpu") for batch in batches[-1:]]
         if self._gave_steps and not learn.training and self._layouts:
             self._layouts[-1].output = padded_output
 

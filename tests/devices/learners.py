@@ -1,0 +1,146 @@
+"""One small learner of each kind. Each function gives the learner, and an item to predict from."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import soundfile
+from fastai.callback.mixup import MixUp
+from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.core import DataLoaders, TfmdDL
+from fastai.data.transforms import parent_label
+from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import F1Score, accuracy
+from torch import nn
+
+import fastai_varlen.all as varlen
+from tests.toys import Tagger, flat, parity
+
+LENGTHS = [5, 19, 8, 23, 6, 12, 30, 9, 14, 7, 21, 10]
+XS = [np.random.default_rng(n).normal(size=(2, n)).astype("f4") for n in LENGTHS]
+YS = list(map(parity, LENGTHS))
+TOKENS = [np.arange(n) % 7 for n in LENGTHS]
+TAGS = [x[0] > 0 for x in XS]
+SPLITS = list(range(8)), list(range(8, 12))
+SMALL = {"cnn": {"channels": (4, 4)}, "rnn": {"n_hidden": 4}, "transformer": {"n_hidden": 8}}
+TASKS = {
+    "classes": (XS, YS, {}),
+    "values": (XS, [n + 0.5 for n in LENGTHS], {}),
+    "tags": (XS, TAGS, {}),
+    "tokens": (TOKENS, YS, {}),
+    "transcripts": (
+        XS,
+        [list("ab" if n % 2 else "b") for n in LENGTHS],
+        {"y_block": partial(varlen.SeqTargetBlock, aligned=False)},
+    ),
+}
+CLICKS = pd.DataFrame(
+    [(u, i, u + i) for u in range(8) for i in range(12) if (u + i) % 2], columns=["user", "item", "time"]
+)
+
+
+def arrays(xs=XS, ys=YS, y_block=None, **kwargs):
+    kwargs |= {} if y_block is None else {"y_block": y_block()}
+    return varlen.SeqDataLoaders.from_arrays(
+        xs, ys, splits=SPLITS, seed=0, **({} if "budget" in kwargs else {"bs": 4}), **kwargs
+    )
+
+
+def built_in(model="cnn", task="classes", config=None, loaders=None, **kwargs):
+    xs, ys, options = TASKS[task]
+    dls = arrays(xs, ys, **options, **(loaders or {}))
+    return varlen.seq_learner(dls, model, config=SMALL.get(model, {}) | (config or {}), **kwargs), xs[0]
+
+
+def augmented():
+    batch_tfms = [varlen.SeqNormalize(), varlen.TimeMask(), varlen.ChannelMask()]
+    loaders = {"item_tfms": [varlen.TimeCrop(), varlen.TimeStretch()], "batch_tfms": batch_tfms, "budget": 90}
+    return built_in(config={"norm": "batch"}, loaders=loaders, cbs=MixUp(), metrics=[accuracy, F1Score()])
+
+
+class Steps(Tagger):
+    """Takes a batch in any form."""
+
+    def forward(self, x):
+        if isinstance(x, nn.utils.rnn.PackedSequence):
+            return x._replace(data=self.layer(x.data))
+        return self.layer(x.values if isinstance(x, varlen.Flat) else x)
+
+
+def in_form(form):
+    return varlen.seq_learner(arrays(XS, TAGS), Steps(2), form=form), XS[0]
+
+
+class MeanOfTokens(nn.Embedding):
+    def forward(self, batch):
+        mask = batch["mask"]["ids"][..., None]
+        return (super().forward(batch["ids"]) * mask).sum(1) / mask.sum(1)
+
+
+def record(n):
+    return {"ids": np.arange(n) % 7, "name": f"number {n}"}
+
+
+def dicts(**kwargs):
+    dblock = DataBlock(
+        (varlen.DictBlock(pad_keys={"ids": 0}, mask_key="mask"), CategoryBlock), get_x=record, get_y=parity
+    )
+    return varlen.seq_learner(dblock.dataloaders(LENGTHS, bs=4), MeanOfTokens(7, 2), **kwargs), 5
+
+
+def stock_loader():
+    dblock = DataBlock(
+        (varlen.SeqBlock(pad=varlen.PadBatch(with_lens=True)), CategoryBlock), dl_type=TfmdDL, get_x=flat, get_y=parity
+    )
+    return varlen.seq_learner(dblock.dataloaders(LENGTHS, bs=4), config=SMALL["cnn"]), 5
+
+
+def recordings():
+    for at in range(6):
+        Path("audio", "ab"[at % 2]).mkdir(parents=True, exist_ok=True)
+        soundfile.write(f"audio/{'ab'[at % 2]}/{at}.wav", np.sin(np.arange(600 + 100 * at) * (0.3 + at % 2)) / 2, 2000)
+    return varlen.MelSpec(2000, n_fft=64, hop_length=64, n_mels=8)
+
+
+def windows(in_batch=False):
+    spec = {"batch_tfms": recordings(), "sr": 2000} if in_batch else {"spec": recordings()}
+    dls = varlen.WindowDataLoaders.from_folder("audio", secs=0.25, valid_pct=0.34, bs=4, seed=0, **spec)
+    return varlen.seq_learner(dls, config=SMALL["cnn"]), None
+
+
+def whole_recordings():
+    blocks = varlen.AudioBlock(spec=recordings()), CategoryBlock
+    dls = DataBlock(blocks, get_items=varlen.get_audio_files, get_y=parent_label).dataloaders("audio", bs=2)
+    return varlen.seq_learner(dls, config=SMALL["cnn"]), Path("audio/a/0.wav")
+
+
+def ranking(**kwargs):
+    return varlen.ranking_learner(varlen.RankingDataLoaders.from_df(CLICKS, seed=0, bs=16, **kwargs), n_factors=4), None
+
+
+def loose_histories():
+    train, valid, *_ = varlen.Interactions.from_df(CLICKS, time_col="time").split("leave_one_out")
+    dls = DataLoaders(
+        varlen.HistoryDL(train, 16, shuffle=True, max_len=None), varlen.HistoryDL(valid, 16, max_len=None)
+    )
+    return varlen.seq_learner(dls, "rnn", config=SMALL["rnn"], loss_func=CrossEntropyLossFlat()), [1, 3]
+
+
+LEARNERS = {
+    "cnn": built_in,
+    "rnn for values": partial(built_in, "rnn", "values", loaders={"pad": varlen.RepeatPad()}),
+    "transformer for tokens": partial(built_in, "transformer", "tokens", loaders={"pad": varlen.PadBatch(side="left")}),
+    "tagger": partial(built_in, task="tags", metrics=accuracy),
+    "ctc": partial(built_in, "rnn", "transcripts", metrics=varlen.TokenErrorRate()),
+    "augmented": augmented,
+    **{form: partial(in_form, form) for form in ("jagged", "packed", "flat")},
+    "dicts": dicts,
+    "stock loader": stock_loader,
+    "windows": windows,
+    "spectrograms in the batch": partial(windows, in_batch=True),
+    "whole recordings": whole_recordings,
+    "ranking": ranking,
+    "pointwise ranking": partial(ranking, mode="pointwise", val_n_neg=3),
+    "loose histories": loose_histories,
+}
