@@ -16,12 +16,14 @@ from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
 from torch.types import Device
 
+from ..base.tables import as_table
 from .evaluation import EVAL_PAIRS, FullEvalDL, SampledEvalDL
 from .ids import OneOrMore
 from .interactions import Interactions, run_starts
 from .load import NegSampleDL
 from .rows import UserRows
-from .tables import valid_rows
+from .tables import split_rows, valid_rows
+from ..datablock.splits import Splitter, one_way_to_split
 from ..loaders.planned import PlannedDL
 from ..planning.plan import resolve_seed
 
@@ -67,6 +69,7 @@ class RankingDataLoaders(DataLoaders):
         valid_pct: float = 0.1,  # Share of each user's interactions to validate on
         test_pct: float = 0.0,  # Share for a third loader, `dls[2]`
         valid_col: Hashable = None,  # A column that is True in the rows to validate on, in place of a `split`
+        splitter: Splitter | None = None,  # Or a splitter of the table's rows, as in a `DataBlock`
         seed: int | None = None,  # Of the split, the batches and the negatives
         bs: int = 4096,  # Most (user, item) pairs to score in a training batch
         val_bs: int | None = None,  # The same for evaluation; `None` is about a quarter of a million
@@ -88,12 +91,16 @@ class RankingDataLoaders(DataLoaders):
             user_features=user_features,
             item_features=item_features,
         )
-        if valid_col is None:
+        one_way_to_split(valid_col=valid_col, splitter=splitter)
+        if valid_col is None and splitter is None:
             train, *held_out = data.split(split, valid_pct=valid_pct, test_pct=test_pct, seed=seed)
         elif (split, valid_pct, test_pct) != ("ratio", 0.1, 0):
-            raise ValueError("`valid_col` replaces `split`, `valid_pct` and `test_pct`. Pass one or the others.")
+            given = "valid_col" if splitter is None else "splitter"
+            raise ValueError(f"`{given}` replaces `split`, `valid_pct` and `test_pct`. Pass one or the others.")
         else:
-            train, *held_out = data.split_by(valid_rows(df, valid_col))
+            df = as_table(df)
+            parts = valid_rows(df, valid_col) if splitter is None else split_rows(df, splitter, seed)
+            train, *held_out = data.split_by(parts)
         del data  # its memory is better spent on the samplers
         for part, name, share in zip(held_out, ("validation", "test"), (valid_pct, test_pct)):
             if share and not len(part):

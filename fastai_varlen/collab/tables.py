@@ -13,8 +13,10 @@ import numpy as np
 import pandas as pd
 import torch
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
 
-from ..base.cells import read_flags, read_ids, warn_of_lookalikes
+from ..base.cells import read_flags, read_ids, read_values, warn_of_lookalikes
+from ..base.checks import Ints
 from fastai_varlen.base.tables import (
     MISREAD,
     as_table,
@@ -27,6 +29,7 @@ from fastai_varlen.base.tables import (
     shown,
 )
 from .ids import Ids, as_index
+from ..datablock.splits import Splitter, set_of_each
 
 # %% auto #0
 __all__ = ['FeatureTable']
@@ -59,6 +62,15 @@ def valid_rows(df: pd.DataFrame, valid_col: Hashable) -> NDArray[np.bool_]:
     require_filled(flags[~blank_rows(df)])
     return flags.to_numpy(bool, na_value=False)
 
+
+def split_rows(df: pd.DataFrame, splitter: Splitter, seed: int) -> Ints:
+    "For each row of the table, the set that `splitter` puts it in."
+    filled, parts = ~blank_rows(df), np.zeros(len(df), np.int64)
+    parts[filled] = set_of_each(df[filled], splitter, seed)[0]
+    if (parts < 0).any():
+        raise ValueError(f"`splitter` puts row {df.index[parts.argmin()]} in no set. Drop such rows from the table.")
+    return parts
+
 # %% ../../nbs/collab/tables.ipynb #e8bb14ba
 def _rows_by_code(table: pd.DataFrame, ids: Ids) -> pd.DataFrame:
     "The row of each id, without the id column."
@@ -79,6 +91,13 @@ def _rows_by_code(table: pd.DataFrame, ids: Ids) -> pd.DataFrame:
             f"({len(bad)} of {len(ids)} differ).{like} Mend it with `drop_duplicates` or `reindex`."
         )
     return table.iloc[np.argsort(codes)[-len(ids) :]]
+
+
+def _measurements(column: pd.Series) -> pd.Series:
+    "Decimals, and numbers that one cell of spaces turned into text, as numbers."
+    if isinstance(column.dtype, pd.CategoricalDtype) or infer_dtype(column) not in ("decimal", "string"):
+        return column
+    return values if (values := read_values(column)).dtype.kind in "if" else column
 
 
 def _category_codes(column: pd.Series) -> NDArray:
@@ -133,6 +152,7 @@ class FeatureTable:
                 if blank_cells(column).all():  # left by a comma at the end of each line
                     continue
                 raise ValueError(f"The feature table has the nameless column {name!r}. Drop it. {MISREAD}")
+            column = _measurements(column)
             if column.dtype.kind not in "iufmM":
                 cats[name] = _category_codes(column)
                 continue

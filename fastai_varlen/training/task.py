@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from fastai.data.transforms import get_c
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFlat
 from torch import Tensor
 
+from ..base.guesses import look_like_readings
 from ..batch.core import Padded, TensorSteps, TensorTranscript, plain
 from ..items.datasets import field_lists
 from ..loaders.peek import first_batch, peek_batches
@@ -109,6 +111,14 @@ class Task:
             raise ValueError(
                 f"Items with one integer a step are read as token ids, but one holds {min(bounds)}. If they are "
                 "measurements, convert them to floats."
+            )
+        batches = (as_padded(batch[0]) for batch, _ in peek_batches(self.dls.train, 32))
+        if look_like_readings(plain(item).cpu().numpy() for batch in batches for item in batch.unpad()):
+            warnings.warn(
+                f"The items hold one integer a step, from {min(bounds)} to {max(bounds)}, and are read as token ids, "
+                'although they look like measurements. To settle it, pass `config={"n_tokens": None}` for '
+                f'measurements, or `config={{"n_tokens": {max(bounds) + 1}}}` for ids.',
+                stacklevel=5,
             )
         return max(bounds, default=0) + 1
 
