@@ -5,7 +5,7 @@
 # %% ../../nbs/items/columns.ipynb #4938df1a
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,10 +18,12 @@ from torch import Tensor
 
 from ..base.checks import Ints
 from ..batch.core import Dim, TensorSeq, plain
+from ..batch.keys import KeyPath
 from ..batch.rows import Rows
 from .datasets import describe_source, raw_items
+from .rows import ArrowRows, passed_on_lens
 from .sequences import Sequences, Which
-from .sources import lens_from_block
+from .sources import SeqSource, lens_from_block
 
 # %% auto #0
 __all__ = ['Column', 'StoredColumn', 'SeqColumn', 'LabelColumn', 'LiveColumn', 'CategoryColumn', 'ColumnItems']
@@ -42,6 +44,10 @@ class Column:
     def lens_along(self, dim: Dim) -> Ints | None:
         "`lens`, for a transform that takes `dim` for time."
         return self.lens
+
+    def entry_lens(self, path: KeyPath) -> Ints | None:
+        "For a field that is a dict, the length of that entry in every item, if that is known."
+        return None
 
 # %% ../../nbs/items/columns.ipynb #49ce2a4c
 class StoredColumn(Column):
@@ -92,6 +98,12 @@ class LabelColumn(StoredColumn):
     def item(self, idx: int) -> Tensor:
         return torch.tensor(self.labels[idx]).as_subclass(self.kind)
 
+# %% ../../nbs/items/columns.ipynb #69aba99e
+def _entry(item: object, path: KeyPath) -> object:
+    for name in path:
+        item = item.get(name) if isinstance(item, Mapping) else None
+    return item
+
 # %% ../../nbs/items/columns.ipynb #2967b3ec
 class LiveColumn(Column):
     "A field whose transforms run each time, without the list that `TfmdLists` builds for every lookup."
@@ -112,6 +124,13 @@ class LiveColumn(Column):
     def lens(self) -> Ints | None:
         dataset = self.field if self.dataset is None else self.dataset
         return lens_from_block(self.field, dataset, partial(describe_source, dataset))
+
+    def entry_lens(self, path: KeyPath) -> Ints | None:
+        *getters, last = self.field.tfms.fs
+        rows = self.field.items
+        if not isinstance(last, SeqSource) or not isinstance(rows, ArrowRows | list):
+            return None
+        return passed_on_lens(rows, lambda row: _entry(compose_tfms(row, getters, split_idx=1), path))
 
 # %% ../../nbs/items/columns.ipynb #1965bc8b
 class CategoryColumn(LiveColumn):

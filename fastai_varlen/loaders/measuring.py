@@ -7,13 +7,17 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Sequence
+from functools import partial
 from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 from fastai.data.load import SkipItemException
-from fasttransform import compose_tfms
+from fastai.data.transforms import ToTensor
+from fasttransform import Transform, compose_tfms
 
+from ..base.arrow import arrow_table
 from ..base.checks import Ints
 from ..base.scope import DrawScope, scan
 from ..batch.core import Dim, TensorSteps, TensorTranscript
@@ -22,6 +26,7 @@ from ..batch.samples import fields_of
 from ..items.caching import live_columns
 from ..items.columns import StoredColumn
 from ..items.datasets import field_lists, keep_items
+from ..items.rows import ArrowRows
 from fastai_varlen.items.sources import (
     LengthFunc,
     holds_raw_items,
@@ -61,10 +66,29 @@ def _n_axes(shaper: FieldShaper) -> int:
     return len(shaper.dim) if isinstance(shaper.dim, tuple) else 1
 
 
+def _scanned_tfms(dl: MeasuredDL) -> list[Transform]:
+    "Transforms from the first with `out_lens` on are not run: `lens_after` asks them instead."
+    return list(takewhile(lambda tfm: not hasattr(tfm, "out_lens"), dl.after_item.fs))
+
+
+def _dict_lens(dl: MeasuredDL, at: int, paths: Sequence[KeyPath]) -> Ints | None:
+    "Each item's longest entry, if the lengths of all are stored, and a scan would see just what the dataset holds."
+
+    def entry_lens(path: KeyPath) -> Ints | None:
+        if dl.columns:
+            return dl.columns[at].entry_lens(path)
+        source = getattr(dl.dataset, "source", None)  # a `Dataset` that was given straight to the loader
+        return ArrowRows(source).lens(path[0]) if len(path) == 1 and arrow_table(source) else None
+
+    if not (all(type(tfm) is ToTensor for tfm in _scanned_tfms(dl)) and dl._is_stock("create_item")):
+        return None
+    found = [dl.once(("entry", at, path), partial(entry_lens, path)) for path in paths]
+    known = [lens for lens in found if lens is not None]
+    return np.max(known, axis=0) if known and len(known) == len(found) else None
+
+
 def _scan(dl: MeasuredDL, parts: dict[Part, FieldShaper]) -> dict[Part, Ints]:
-    # Transforms from the first with `out_lens` on are not run: `lens_after` asks them instead
-    tfms = list(takewhile(lambda tfm: not hasattr(tfm, "out_lens"), dl.after_item.fs))
-    sizers = [(part.field, shaper.size_of) for part, shaper in parts.items()]
+    tfms, sizers = _scanned_tfms(dl), [(part.field, shaper.size_of) for part, shaper in parts.items()]
 
     def measure(idx: int) -> list[Size] | None:
         try:
@@ -183,7 +207,8 @@ class MeasuredDL(SequenceDL):
         stored = self.columns[part.field] if self.columns else None
         if isinstance(stored, StoredColumn) and stored.lens is not None:
             return stored.lens_along(shaper.dim)
-        return self._block_lens(part.field) if part.entry is None else None
+        lens = self._block_lens(part.field) if part.entry is None else None
+        return _dict_lens(self, part.field, shaper._measured) if lens is None and isinstance(shaper, PadDict) else lens
 
     def _block_lens(self, at: int) -> Ints | None:
         columns = live_columns(self.dataset)
