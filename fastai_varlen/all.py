@@ -47,6 +47,7 @@ from .datablock.factories import SeqDataLoaders
 from .datablock.splitters import GroupSplitter
 from .datablock.step_targets import SeqTargetBlock
 from .items.ragged import Ragged
+from .items.rows import ArrowRows
 from .loaders.bucket import BucketDL
 from .loaders.normalize import MaskedStats, SeqNormalize
 from .loaders.planned import PlannedDL

@@ -27,18 +27,19 @@ def _pyarrow() -> ModuleType:
 
 
 @cache
-def _origins(kind: type) -> frozenset[tuple[str, str]]:
-    "The package and the name of `kind` and its bases."
-    return frozenset((base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__)
+def _origins(kind: type) -> frozenset[str]:
+    return frozenset(f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
 
 
-def _comes_from(value: object, package: str, name: str) -> bool:
-    return (package, name) in _origins(type(value))
+def _is_one_of(value: object, *names: str) -> bool:
+    "`isinstance`, for classes that are known by their package and name."
+    kind: type = type(value)
+    return not _origins(kind).isdisjoint(names)
 
 
 def _is_stored_dataset(value: Any) -> bool:
     "Is it a Hugging Face `Dataset` that gives its rows as stored, without a `set_transform`?"
-    return _comes_from(value, "datasets", "Dataset") and value.format["type"] != "custom"
+    return _is_one_of(value, "datasets.Dataset") and value.format["type"] != "custom"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -92,8 +93,7 @@ def arrow_table(table: Any) -> dict[str, ArrowColumn] | None:
         rows = None if table._indices is None else table._indices.column(0).to_numpy().astype(np.int64)
         names = {name: tuple(kind.names) for name, kind in table.features.items() if hasattr(kind, "names")}
         return {name: ArrowColumn(table.data, name, rows, names.get(name)) for name in table.column_names}
-    kinds = (("pyarrow", "Table"), ("pyarrow", "RecordBatch"), ("polars", "DataFrame"))
-    if _origins(type(table)).isdisjoint(kinds):
+    if not _is_one_of(table, "pyarrow.Table", "pyarrow.RecordBatch", "polars.DataFrame"):
         return None
     if len(set(names := (table := _pyarrow().table(table)).column_names)) < len(names):
         raise ValueError(f"The table has two columns of one name, among {names}. Rename all but one.")
@@ -104,9 +104,9 @@ def arrow_column(column: Any) -> ArrowColumn | None:
     "A pyarrow array, a polars Series or a column of a `Dataset`. `None` for anything else."
     if isinstance(column, ArrowColumn):
         return column
-    if _comes_from(column, "datasets", "Column"):
+    if _is_one_of(column, "datasets.Column"):
         return (arrow_table(column.source) or {}).get(column.column_name)
-    if _origins(type(column)).isdisjoint((("pyarrow", "Array"), ("pyarrow", "ChunkedArray"), ("polars", "Series"))):
+    if not _is_one_of(column, "pyarrow.Array", "pyarrow.ChunkedArray", "polars.Series"):
         return None
     name, pa = getattr(column, "name", ""), _pyarrow()
     return ArrowColumn(pa.table({name: pa.chunked_array([column] if isinstance(column, pa.Array) else column)}), name)

@@ -14,6 +14,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from .arrow import from_arrow
+
 # %% auto #0
 __all__ = ['as_table', 'ColumnError', 'plain_spelling', 'matching_columns', 'find_column', 'is_nameless', 'blank_cells',
            'blank_rows', 'shown', 'refuse_rows', 'require_filled']
@@ -27,10 +29,11 @@ def as_table(
     table: pd.DataFrame,
     what: str = "`df`",  # What an error calls it
 ) -> pd.DataFrame:
-    "The user's table as a DataFrame. Every table comes in through here."
-    if not isinstance(table, pd.DataFrame):
-        raise TypeError(f"{what} must be a DataFrame, not a {type(table).__name__}. Load a file with `pd.read_csv`.")
-    return table
+    "A table of pandas, polars, pyarrow or `datasets` as a DataFrame. Every table comes in through here."
+    if not isinstance(df := from_arrow(table), pd.DataFrame):
+        fix = "Call its `collect()`." if hasattr(table, "collect") else "Load a file with `pd.read_csv`."
+        raise TypeError(f"{what} must be a DataFrame, not a {type(table).__name__}. {fix}")
+    return df
 
 # %% ../../nbs/base/tables.ipynb #ac471051
 class ColumnError(KeyError, ValueError):

@@ -13,10 +13,12 @@ from typing import Any
 import pandas as pd
 from fastai.data.core import DataLoaders, TfmdDL
 
+from ..base.arrow import from_arrow
 from ..base.tables import as_table
+from .arrow_inputs import arrow_inputs, arrow_targets
 from .assemble import Field, assemble_loaders
 from .blocks import Item, SeqBlock, ToSeq
-from .inputs import Tfms, choose_pad, read_inputs, time_axis
+from .inputs import Tfms, choose_pad, given_axis, read_inputs, time_axis
 from .later_items import read_test_items
 from .long_tables import LongTable
 from .schema import Schema, model_dtype, torch_dtype
@@ -51,7 +53,7 @@ class SeqDataLoaders(DataLoaders):
     @classmethod
     def from_arrays(
         cls,
-        xs: Iterable[Item] | Sequences,  # The items: arrays, tensors, lists or DataFrames, or a `Ragged`
+        xs: Iterable[Item] | Sequences,  # The items: arrays, tensors, lists or DataFrames; a `Ragged`; an Arrow column
         ys: Targets,  # A target for each item, or for each of its steps
         *,
         valid_pct: float = 0.2,  # Share of the items to validate on
@@ -70,7 +72,8 @@ class SeqDataLoaders(DataLoaders):
     ) -> SeqDataLoaders:
         "Loaders from a list of sequences and their targets."
         check_nan_choice(nan)
-        xs = xs if isinstance(xs, Sequences) else list(xs)
+        ys, y_block, xs = *arrow_targets(ys, xs, y_block), arrow_inputs(xs, given_axis(pad, dim, kwargs), nan, ys)
+        xs = xs if isinstance(xs, Sequences) else list(map(from_arrow, xs))
         pad = choose_pad(pad, xs.dim if dim is None and isinstance(xs, Sequences) else dim, kwargs.get("before_batch"))
         ragged, channels = read_inputs(xs, time_axis(pad), nan)
         ys = as_label_column(ys, len(ragged))
@@ -91,7 +94,7 @@ class SeqDataLoaders(DataLoaders):
     @classmethod
     def from_df(
         cls,
-        df: pd.DataFrame,  # A row for each time step
+        df: pd.DataFrame,  # A row for each time step; also from polars, pyarrow or `datasets`
         *,
         id_col: Hashable,  # Which item a row belongs to
         y_col: Hashable | list[Hashable],  # The target, or a list of columns for several
@@ -135,7 +138,8 @@ class SeqDataLoaders(DataLoaders):
         **kwargs: Any,
     ) -> TfmdDL:
         "A loader for a list of sequences. After `from_df` it also takes a long table, and then has its items' `ids`."
-        items, ids = read_test_items(test_items, self.table, self.schema, self.item_ndim, with_labels)
+        nan = getattr(self._source, "nan", "raise")
+        items, ids = read_test_items(test_items, self.table, self.schema, self.item_ndim, with_labels, nan)
         dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
         if ids is not None:
             dl.ids = ids

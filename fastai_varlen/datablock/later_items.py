@@ -12,7 +12,9 @@ import pandas as pd
 from fastcore.foundation import L
 from numpy.typing import NDArray
 
+from ..base.arrow import arrow_table, from_arrow
 from ..base.tables import matching_columns
+from .arrow_inputs import arrow_inputs
 from .long_tables import LongTable, Steps
 from .schema import Schema
 from ..items.sequences import Sequences
@@ -24,6 +26,17 @@ __all__ = ['read_test_items']
 def _samples(table: LongTable, steps: Steps, with_labels: bool) -> list:
     xs = table.sequences(steps)
     return list(zip(xs, table.targets(steps))) if with_labels else xs
+
+
+def _without_arrow(
+    items: Sequence | Sequences, table: LongTable | None, schema: Schema | None, nan: str | float
+) -> Sequence | Sequences:
+    "An Arrow table is a long one if the loaders came from such, and else holds a column of items."
+    if isinstance(items, list):
+        return [tuple(map(from_arrow, item)) if type(item) is tuple else from_arrow(item) for item in items]
+    if table is not None and arrow_table(items) is not None:
+        return from_arrow(items)
+    return arrow_inputs(items, schema.dim if schema and isinstance(schema.dim, int) else None, nan)  # type: ignore[return-value]
 
 
 def _has_names(item: object) -> bool:
@@ -56,8 +69,10 @@ def read_test_items(
     schema: Schema | None,
     item_ndim: int | None,  # Of the training items
     with_labels: bool,
+    nan: str | float = "raise",
 ) -> tuple[Sequence | Sequences, NDArray | None]:
     "The items as fastai's `test_dl` takes them, and their ids if they came from tables."
+    items = _without_arrow(items, table, schema, nan)
     if not len(items):
         raise ValueError("There are no test items. `test_dl` needs at least one.")
     if isinstance(items, pd.DataFrame):

@@ -78,7 +78,7 @@ def _dict_lens(dl: MeasuredDL, at: int, paths: Sequence[KeyPath]) -> Ints | None
         if dl.columns:
             return dl.columns[at].entry_lens(path)
         source = getattr(dl.dataset, "source", None)  # a `Dataset` that was given straight to the loader
-        return ArrowRows(source).lens(path[0]) if len(path) == 1 and arrow_table(source) else None
+        return ArrowRows(source).lens(str(path[0])) if len(path) == 1 and arrow_table(source) else None
 
     if not (all(type(tfm) is ToTensor for tfm in _scanned_tfms(dl)) and dl._is_stock("create_item")):
         return None
