@@ -2387,6 +2387,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_varlen/loaders/sequence.py'),
                                                 'fastai_varlen.loaders.sequence.SequenceDL._with_axes': ( 'loaders/sequence.html#sequencedl._with_axes',
                                                                                                           'fastai_varlen/loaders/sequence.py'),
+                                                'fastai_varlen.loaders.sequence.SequenceDL._with_time_axes': ( 'loaders/sequence.html#sequencedl._with_time_axes',
+                                                                                                               'fastai_varlen/loaders/sequence.py'),
                                                 'fastai_varlen.loaders.sequence.SequenceDL.decode': ( 'loaders/sequence.html#sequencedl.decode',
                                                                                                       'fastai_varlen/loaders/sequence.py'),
                                                 'fastai_varlen.loaders.sequence.SequenceDL.new': ( 'loaders/sequence.html#sequencedl.new',

@@ -16,9 +16,9 @@ from fasttransform import Pipeline, Transform, retain_types
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ..batch.core import Padded, TensorLens
+from ..batch.core import Padded, TensorLens, TensorSeq
 from ..batch.dicts import DictBatch, DictItem, DictList, split_batch
-from ..batch.samples import fields_of
+from ..batch.samples import Sample, fields_of, like_sample
 from ..batch.show import as_drawable
 from ..items.datasets import Indexable, field_lists
 from ..items.sources import source_of
@@ -69,9 +69,19 @@ class SequenceDL(CollatingDL):
 
     def decode(self, b: Any) -> Any:
         tfms = list(reversed(self.after_batch.fs))
-        return to_cpu(
-            run_beside_lens(tfms, self._retain_dl(b), self.after_batch.split_idx, self.lens_asked, decode=True)
-        )
+        batch = self._with_time_axes(self._retain_dl(b))
+        return to_cpu(run_beside_lens(tfms, batch, self.after_batch.split_idx, self.lens_asked, decode=True))
+
+    def _with_time_axes(self, batch: Sample) -> Sample:
+        "fastai gives a gathered batch its types back, but not which axis of each sequence is time."
+        fields = list(fields_of(batch))
+        if not self.after_batch.fs or not all(isinstance(field, Tensor) for field in fields[: self.n_inp]):
+            return batch
+        for at, shaper in self.shaper.pick([type(field) for field in fields[: self.n_inp]]).items():
+            if shaper.dim != -1 and (type(fields[at]) is Tensor or isinstance(fields[at], TensorSeq)):
+                fields[at] = fields[at].as_subclass(TensorSeq) if type(fields[at]) is Tensor else fields[at]
+                fields[at].time_dim = shaper.dim
+        return like_sample(batch, fields)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "before_batch" and name in vars(self):

@@ -5,12 +5,15 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.core import TfmdDL
 from fastai.data.transforms import IndexSplitter, RandomSplitter
 from fastai.learner import load_learner
 
 from fastai_varlen.all import (
+    BucketDL,
     DictBlock,
     GroupSplitter,
+    PadBatch,
     Ragged,
     SeqBlock,
     SeqDataLoaders,
@@ -208,3 +211,13 @@ def test_an_empty_validation_set_is_said_unless_it_was_asked_for():
     with pytest.warns(UserWarning, match="validation set is empty.*'held'"):
         SeqDataLoaders.from_df(visits().assign(held=False), id_col="visit", y_col="y", valid_col="held")
     assert not len(SeqDataLoaders.from_arrays(FRAMES[:1], ["x"], valid_pct=0).valid_ds)
+
+
+@pytest.mark.parametrize("dl_type", [BucketDL, TfmdDL])
+def test_normalised_items_with_time_first_are_decoded_on_their_own_axis(dl_type):
+    samples = [(torch.tensor(one.values[:2]).float(), 0) for one in FRAMES]  # as many steps as channels
+    dl = dl_type(samples, bs=12, before_batch=PadBatch(dim=0), after_batch=SeqNormalize())
+    x, y = dl.one_batch()
+    assert torch.tensor(x.tolist()).mean((0, 1)).abs().max() < 1e-5
+    decoded, _ = dl.decode((torch.tensor(x.tolist()), y))
+    torch.testing.assert_close(torch.tensor(decoded.tolist()), torch.stack([x for x, _ in samples]))
