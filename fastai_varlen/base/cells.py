@@ -32,7 +32,7 @@ _NULLABLE |= {"integer": "Int64", "boolean": "boolean"}
 _TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
 
 
-def _spelling(value: Hashable) -> Hashable:
+def spelling(value: Hashable) -> Hashable:
     "Equal for values that a person would take for the same."
     if not isinstance(value, str | int | float | np.number):
         return value
@@ -149,8 +149,9 @@ def read_ids(column: pd.Series) -> pd.Series:
     if column.dtype.kind != "f":
         return column
     values = column.dropna().to_numpy()
+    refuse_rows(column, np.isinf(column.to_numpy(np.float64, na_value=0)), ", which is no id. Mend it or drop the row.")
     if (large := values[np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)]).size:
-        pair = f": {int(large[0])} and {int(large[0]) + 1} would be one" if np.isfinite(large[0]) else ""
+        pair = f": {int(large[0])} and {int(large[0]) + 1} would be one"
         raise ValueError(
             f"The ids in {shown(column.name)} are floats too large to be exact{pair}. One blank cell is enough to make "
             "pandas read integers as floats. Read them with `dtype=str`."
@@ -196,7 +197,7 @@ def warn_of_lookalikes(
 ) -> None:
     "Warn once if a person would take two of the distinct `values` for the same."
     first: dict[Hashable, Hashable] = {}
-    pairs = [(twin, one) for one in dict.fromkeys(values) if (twin := first.setdefault(_spelling(one), one)) is not one]
+    pairs = [(twin, one) for one in dict.fromkeys(values) if (twin := first.setdefault(spelling(one), one)) is not one]
     if not pairs:
         return
     one, other = map(shown, pairs[0])

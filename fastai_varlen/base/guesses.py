@@ -19,7 +19,7 @@ __all__ = ['Guess', 'classes_or_amounts', 'look_like_readings']
 
 # %% ../../nbs/base/guesses.ipynb #67b45339
 _FEW = 10  # Distinct values that are never too many for classes
-_NUMBER = re.compile(r"[-+$€£ ]*\d[\d .,'\xa0\u202f]*(e[-+]?\d+)?[%$€£ ]*", re.IGNORECASE)
+_NUMBER = re.compile(r"[-−+($€£ ]*\d[\d .,'\xa0\u202f]*(e[-+]?\d+| [a-z°/]{1,4})?[-)%$€£ ]*", re.IGNORECASE)
 
 
 @dataclass
@@ -92,7 +92,8 @@ def classes_or_amounts(
             return Guess(True)
         if all(one.strip().isdecimal() for one in numbers):
             return Guess(True, classes_or_amounts(np.array([int(one) for one in values if str(one).isdecimal()])).doubt)
-        example = next(one for one in numbers if not one.strip().isdecimal())
+        unread = pd.to_numeric(pd.Series(texts), errors="coerce").isna().to_numpy()
+        example = texts[unread.argmax()] if unread.any() else next(one for one in texts if not one.strip().isdecimal())
         return Guess(True, f"numbers as text, such as {example!r} (check `decimal` and `thousands` of `read_csv`)")
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == np.floor(values))).all():
         return Guess(False)
@@ -100,7 +101,8 @@ def classes_or_amounts(
     if values.dtype.kind != "f":
         return Guess(True, str(tally) if tally.are_many else "")
     if not had_gaps:
-        doubtful = tally.are_even_steps or (tally.are_class_numbers and tally.counts.mean() >= 2)
+        count_from_0 = not tally.values[0] and 2 < len(tally.values) == tally.span <= _FEW
+        doubtful = tally.are_even_steps or count_from_0 or (tally.are_class_numbers and tally.counts.mean() >= 2)
         return Guess(False, f"{tally}, as floats" if doubtful else "")
     doubt = f"{tally}, and gaps that hide whether they were integers"
     if tally.are_class_numbers:

@@ -13,6 +13,7 @@ from collections.abc import Hashable
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
+from pandas.api.types import infer_dtype
 
 from .arrow import from_arrow
 
@@ -67,7 +68,9 @@ def find_column(
     if not places and by_position and type(name) is int and -len(columns) <= name < len(columns):
         places = [name]
     if len(places) == 1:
-        return df.iloc[:, places[0]]
+        column, header = df.iloc[:, places[0]], columns[places[0]]
+        is_spaced = isinstance(name, str) and name != header != header.strip() and infer_dtype(column) == "string"
+        return column.str.strip() if is_spaced else column
     spelt = {plain_spelling(str(one)): one for one in columns}
     close = difflib.get_close_matches(plain_spelling(str(name)), spelt, 1)
     hint = "".join(f"Did you mean {spelt[one]!r}? " for one in close) + MISREAD

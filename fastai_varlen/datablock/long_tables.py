@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from fastcore.basics import listify
 from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
 
 from fastai_varlen.base.cells import (
     is_several,
@@ -20,6 +22,7 @@ from fastai_varlen.base.cells import (
     read_numbers,
     read_times,
     read_values,
+    spelling,
     time_values,
     warn_of_lookalikes,
 )
@@ -55,7 +58,7 @@ def _labelled(column: pd.Series) -> pd.Series:
 
 
 def _as_array(column: pd.Series) -> NDArray:
-    return column.to_numpy(object) if read_values(column).dtype == object else plain_array(column)
+    return column.to_numpy(object) if (values := read_values(column)).dtype == object else plain_array(values)
 
 
 def _hashable(cell: object) -> object:
@@ -97,11 +100,12 @@ class Steps:
         column = read(raw := self.column(name, argument))
         if column.dtype == object and column.hasnans:  # an empty text is the value of an item that has no other
             column = column.where(column.notna().groupby(self.owners).transform("any").to_numpy(), raw.to_numpy())
-        groups = _unambiguous(column.map(_hashable) if column.dtype == object else column).groupby(self.owners)
+        groups = _unambiguous(column.map(_hashable) if infer_dtype(column) == "mixed" else column).groupby(self.owners)
         if (counts := groups.nunique().to_numpy()).max() > 1 or not counts.all():
             at = int((counts != 1).argmax())
             if not (found := groups.get_group(at).dropna().unique().tolist()):
                 raise ValueError(f"Column {name!r} is empty for {self.ids[at]!r}. Fill it or drop that item.")
+            fix = "If they are one, spell them alike." if spelling(found[0]) == spelling(found[1]) else fix
             raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {found[0]!a}, {found[1]!a}. {fix}")
         return _as_array(groups.first())
 
@@ -177,7 +181,7 @@ class LongTable:
         if not self.value_cols:
             raise ValueError("The table has no column of values beside the id, the time and the target.")
         columns = [steps.column(name, "value_cols") for name in self.value_cols]
-        ours = [self.id_col, self.time_col, *self.value_cols]
+        ours = [self.id_col, self.time_col, *listify(self.y_col), *self.value_cols]
         for name, column in zip(self.value_cols, columns):
             if column.name != name and column.name in ours:  # such as `t` for a missing `T`
                 raise ColumnError(f"The table has {column.name!r}, but no column of values called {name!r}. Add it.")

@@ -43,10 +43,11 @@ def describe_table(
     dim: int = -1,
     nan: str | float = "raise",
 ) -> LongTable:
-    "The `LongTable` for those arguments, with each column under the name that `df` gives it."
+    "The `LongTable` for those arguments, with a name in place of each position."
 
     def named(name: Hashable, argument: str) -> Hashable:
-        return None if name is None else find_column(df, name, argument).name
+        found = None if name is None else find_column(df, name, argument).name
+        return name if isinstance(name, str) else found
 
     id_col, time_col = named(id_col, "id_col"), named(time_col, "time_col")
     y_col = [named(name, "y_col") for name in y_col] if isinstance(y_col, list) else named(y_col, "y_col")

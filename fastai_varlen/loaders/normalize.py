@@ -101,6 +101,7 @@ class SeqNormalize(PaddedTransform):
     def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         super().setup(items)
         shapers = input_shapers(items)
+        self.time_dims = {at: shaper.dim for at, shaper in shapers.items()} or self.time_dims
         self.copied = [at for at, shaper in shapers.items() if getattr(shaper, "mode", None) != "constant"]
         if self.given is not None or self.stats or items is None:  # a second loader must not measure again
             return

@@ -5,7 +5,7 @@
 # %% ../../nbs/tfms/batchwise.ipynb #4d8786d0
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from fastai.data.core import TfmdDL
@@ -13,7 +13,7 @@ from fasttransform import ItemTransform, Transform
 from torch import Tensor
 
 from ..base.protocols import ChangesLens, NeedsLens, needs_lens
-from ..batch.core import Padded, TensorSeq, TensorSteps, plain
+from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, plain
 from ..batch.dicts import DictBatch
 from ..batch.samples import Sample, fields_of, like_sample
 
@@ -25,6 +25,7 @@ class PaddedTransform(NeedsLens, Transform):
     "An `after_batch` transform that sees each sequence input as a `Padded`."
 
     n_inp = 1
+    time_dims: Mapping[int, Dim] = {}  # Of the inputs, for plain tensors that come without lengths
 
     def encode_padded(self, batch: Padded, field: int) -> Padded:
         "Transform the input at position `field`. If that changes lengths, define `out_lens` too."
@@ -59,15 +60,15 @@ class PaddedTransform(NeedsLens, Transform):
             if isinstance(field := fields[at], Padded):
                 fields[at] = step(field, at)
             elif isinstance(field, Tensor) and not isinstance(field, TensorSteps):
-                fields[at] = step(as_padded(field), at).data
+                fields[at] = step(as_padded(field, self.time_dims.get(at, -1)), at).data
         return like_sample(batch, fields)
 
 # %% ../../nbs/tfms/batchwise.ipynb #c594d465
-def as_padded(data: Tensor | Padded) -> Padded:
+def as_padded(data: Tensor | Padded, dim: Dim = -1) -> Padded:
     "In a batch that came without lengths, as from a stock loader, every step counts as real."
     if isinstance(data, Padded):
         return data
-    dim = data.time_dim if isinstance(data, TensorSeq) else -1
+    dim = data.time_dim if isinstance(data, TensorSeq) and dim == -1 else dim
     widths = torch.tensor(data.shape[1:], device=data.device)[list(dim) if isinstance(dim, tuple) else dim]
     return Padded.create(data, widths.expand(len(data), *widths.shape), dim)
 

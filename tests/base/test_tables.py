@@ -158,3 +158,13 @@ def test_decimals_are_numbers(arrow):
     assert [(x.tolist(), y.item()) for x, y in dls.train_ds] == [([[1.5]], 1.5), ([[2.5]], 2.5)]
     dls = SeqDataLoaders.from_arrays([df[["price"]], df[["price"]]], prices, valid_pct=0)
     assert np.allclose(dls.train_ds[1][0], [[1.5, 2.5]]) and dls.train_ds[1][1] == 2.5
+
+
+@every_factory
+def test_spaces_after_the_separator_change_nothing(load):
+    assert load(pd.read_csv(StringIO(table().to_csv(index=False).replace(",", ", "))))[0] == ["x", "y"]
+
+
+def test_a_label_that_changes_only_its_spelling_is_not_taken_for_a_step_label():
+    with pytest.raises(ValueError, match="'x', 'X'. If they are one, spell them alike"):
+        sequences(table(file="a.wav", label=list("xXxx")))

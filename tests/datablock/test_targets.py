@@ -73,7 +73,7 @@ def test_a_gap_never_changes_the_task(load, gap, ys, expected):
 @pytest.mark.parametrize(
     "ys, chosen",
     [
-        ([0.0, 1.0, 2.0] * 8, "amounts"),
+        ([0.0, 1.0, 2.0], "amounts"),
         ([10.0, 20.0, 30.0] * 8, "amounts"),
         (AGES[:40], "classes"),
         (['"1,5"', '"2,5"'], "classes"),
@@ -192,3 +192,10 @@ def test_readings_that_would_become_tokens_draw_a_warning(make, doubtful):
         assert hasattr(seq_learner(dls).model.stem, "embedding")
     assert ['"n_tokens": None' in str(one.message) for one in caught] == [True] * doubtful
     assert not hasattr(seq_learner(dls, config={"n_tokens": None}).model.stem, "embedding")
+
+
+@pytest.mark.parametrize("load", [sequences, audio])
+@pytest.mark.parametrize("odd", ["1,301.0", "#DIV/0!", "$13.5", "13.5 kg", "(13.5)"])
+def test_the_cell_that_turns_amounts_into_text_is_named(load, odd):
+    (message,) = said(load, saved([120.5, 87.0, f'"{odd}"']))[1]
+    assert f"numbers as text, such as {odd!r}" in message
