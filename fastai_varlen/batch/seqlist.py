@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, partialmethod
 from typing import Any
 
@@ -37,11 +37,20 @@ class _Passes(list):
     ) -> _Passes:
         return cls(one for passes in args[0] for one in passes) if func is torch.cat else NotImplemented
 
+    def _stacked(self) -> Iterator[Tensor]:
+        for idx, rows in enumerate(zip(*self)):
+            if len({row.shape for row in rows}) > 1:
+                raise ValueError(
+                    f"The passes of `tta` give item {idx} different numbers of steps, so they cannot be combined. "
+                    "Remove the augmentation that changes lengths, or use `get_preds`."
+                )
+            yield torch.stack(rows)
+
     def mean(self, dim: int) -> SeqList:
-        return SeqList([torch.stack(rows).mean(0) for rows in zip(*self)])
+        return SeqList([rows.mean(0) for rows in self._stacked()])
 
     def max(self, dim: int) -> tuple[SeqList]:
-        return (SeqList([torch.stack(rows).amax(0) for rows in zip(*self)]),)
+        return (SeqList([rows.amax(0) for rows in self._stacked()]),)
 
 # %% ../../nbs/batch/seqlist.ipynb #6136abda
 class SeqList(L):

@@ -27,7 +27,9 @@ from .resample import resample, resample_target
 __all__ = ['TimeCrop', 'TimeStretch', 'TimeMask', 'ChannelMask']
 
 # %% ../../nbs/tfms/augment.ipynb #07ac3659
-class _TimeAugment(ItemTransform):
+class TimeAugment(ItemTransform):
+    "The base of item transforms that move steps in time."
+
     split_idx, order = 0, 20
     first_dim: Dim = -1  # The loader's time axis, for a first field that does not know its own
 
@@ -80,7 +82,7 @@ class _TimeAugment(ItemTransform):
         return sample
 
 # %% ../../nbs/tfms/augment.ipynb #c3b460e9
-class TimeCrop(_TimeAugment):
+class TimeCrop(TimeAugment):
     "Keep a random run of each item's steps. To bound validation items too, give the padding transform a `max_len`."
 
     def __init__(
@@ -112,7 +114,7 @@ class TimeCrop(_TimeAugment):
         return take_steps(x, axis, slice(start, start + kept))
 
 # %% ../../nbs/tfms/augment.ipynb #706dec99
-class TimeStretch(_TimeAugment):
+class TimeStretch(TimeAugment):
     "Resample each item to a random multiple of its length. On a waveform that shifts the pitch too."
 
     def __init__(

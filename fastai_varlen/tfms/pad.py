@@ -123,6 +123,8 @@ class RepeatPad(Shaper):
 class Interpolate(Shaper):
     "Stretch or squeeze each item to one size. Integer fields other than a `TensorImage` take the nearest step."
 
+    resizes = True
+
     def __init__(
         self,
         size: Size | None = None,  # Steps in each item; `None` is the batch's longest
@@ -145,6 +147,9 @@ class Interpolate(Shaper):
 
     def widths(self, lens: ArrayLike) -> Ints:
         return super().widths(lens) if self.size is None else np.asarray(lens) * 0 + self.size
+
+    def uncropped(self) -> Shaper:
+        return PadBatch(dim=self.dim, fields=self.fields, with_lens=self.with_lens)
 
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         return lens * 0 + widths

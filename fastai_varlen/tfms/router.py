@@ -67,6 +67,13 @@ class ShapeFields(Collator):
             chosen[at].snap_to = self.snap_to[at]
         return follow_inputs(chosen, kinds)
 
+    def replaced(self, change: Callable[[Shaper], Shaper]) -> ShapeFields:
+        "A copy with `change` made to each of its transforms."
+        other = copy.copy(self)
+        other.blocks = {at: change(pad) for at, pad in self.blocks.items()}
+        other.overrides, other.default, other.snap_to = list(map(change, self.overrides)), change(self.default), {}
+        return other
+
     @property
     def with_lens(self) -> bool:
         "Did the user ask any transform for lengths?"

@@ -5,6 +5,7 @@
 # %% ../../nbs/tfms/shaper.ipynb #5e8fdf1c
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -49,6 +50,7 @@ class Shaper(Collator):
 
     side = "right"
     allows_empty = False
+    resizes = False  # Is each row its whole item, at another length?
 
     def __init__(
         self,
@@ -160,6 +162,12 @@ class Shaper(Collator):
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         "How much of each shaped row is the item itself."
         return lens
+
+    def uncropped(self) -> Shaper:
+        "A transform like this one that keeps every step of every item as it is."
+        whole = copy.copy(self)
+        whole.max_len = whole.width = whole.snap_to = None
+        return whole
 
     @property
     def name(self) -> str:

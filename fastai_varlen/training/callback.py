@@ -23,6 +23,7 @@ from .forms import FORMS
 from .gather import Gathering
 from .placing import place_batch, place_model
 from .ranks import find_callback, join_ranks, leave_ranks, pool_metrics, unwrapped
+from .whole_items import WholeItems
 
 # %% auto #0
 __all__ = ['VarLenCallback']
@@ -44,6 +45,7 @@ class VarLenCallback(Callback, LoaderAdapter):
     _epochs: Epochs
     _feeding: Feeding
     _gathering: Gathering
+    _whole: WholeItems
 
     def __init__(
         self,
@@ -57,9 +59,14 @@ class VarLenCallback(Callback, LoaderAdapter):
 
     def _make_parts(self) -> None:
         self.__dict__.update(_epochs=Epochs(), _feeding=Feeding(self._form, self._per_step), _gathering=Gathering())
+        self.__dict__.update(_whole=WholeItems())
 
     def __getstate__(self) -> dict[str, object]:
-        return {key: one for key, one in vars(self).items() if not isinstance(one, Epochs | Feeding | Gathering)}
+        return {
+            key: one
+            for key, one in vars(self).items()
+            if not isinstance(one, Epochs | Feeding | Gathering | WholeItems)
+        }
 
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state)
@@ -100,13 +107,14 @@ class VarLenCallback(Callback, LoaderAdapter):
     def before_validate(self) -> None:
         self.learn.dl = self.adapt(self.dl)
         self._epochs.before_validate(self.learn)
+        self._whole.before_validate(self.learn, partial(self._feeding.per_step, self.learn))
         self._gathering.release()
 
     def before_batch(self) -> None:
         place_batch(self.learn)
         self._epochs.before_batch(self.learn)
         self._gathering.before_batch(self.learn)
-        self._feeding.before_batch(self.learn)
+        self._feeding.before_batch(self.learn, partial(self._whole.form, self.learn))
 
     def after_pred(self) -> None:
         self._gathering.after_pred(self.learn, self._feeding.padded_output)

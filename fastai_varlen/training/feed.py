@@ -15,6 +15,7 @@ from fastai.callback.mixup import MixHandler
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
 from fastai.torch_core import find_bs
+from fastcore.imports import noop
 from torch import Tensor, nn
 
 from ..batch.core import Carrier, Extent, Padded, TensorSteps, lens_as, plain
@@ -100,7 +101,7 @@ class Feeding:
         ours_alone = isinstance(dl, SequenceDL) and not dl.lens_asked  # then the model has never seen a `Padded`
         return NAMED_FORMS["data" if ours_alone or not self._inputs or asked_for(learn.model) else "padded"]
 
-    def before_batch(self, learn: Learner) -> None:
+    def before_batch(self, learn: Learner, around: Callable[[Form], Form] = noop) -> None:
         "Leave plain tensors for the other callbacks, and meet them again as the model is called."
         self.release()
         if any(isinstance(field, DictBatch) for field in (*learn.xb, *learn.yb)):
@@ -108,7 +109,7 @@ class Feeding:
             learn.xb, learn.yb = move_dicts(learn.xb, device), move_dicts(learn.yb, device)
         self._lead, self.padded_output = first_carrier(learn.xb), None
         self._inputs = {at: x for at, x in enumerate(learn.xb) if isinstance(x, Padded)}
-        asked, form = asked_for(learn.model), self._form_for(learn)
+        asked, form = asked_for(learn.model), around(self._form_for(learn))
         if asked and self._lead is None:
             _check_without_lens(learn, f"The model takes `{min(asked)}`")
         learn.xb, learn.yb = tuple(map(_data, learn.xb)), tuple(map(_data, learn.yb))
