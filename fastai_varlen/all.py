@@ -52,16 +52,9 @@ from .loaders.bucket import BucketDL
 from .loaders.normalize import MaskedStats, SeqNormalize
 from .loaders.planned import PlannedDL
 from .loaders.sequence import SequenceDL
+from .nn.attention import MaskedAttention
 from .nn.ctc import CTCLoss
-from fastai_varlen.nn.layers import (
-    MaskedAttention,
-    MaskedBatchNorm,
-    MaskedConv,
-    MaskedResBlock,
-    MaskedRNN,
-    MaskedSequential,
-    StepNorm,
-)
+from .nn.layers import MaskedBatchNorm, MaskedConv, MaskedResBlock, MaskedSequential, StepNorm
 from .nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
 from .nn.metrics import OnRealSteps, TokenErrorRate, masked_accuracy
 from .nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
@@ -72,6 +65,7 @@ from fastai_varlen.nn.pooling import (
     MaskedMaxPool,
     MaskedMeanPool,
 )
+from .nn.recurrent import MaskedRNN
 from .nn.steps import fill_padding
 from .planning.plan import BucketSampler, Plan, plan_batches
 from .planning.stats import batch_repeat, padding_waste

@@ -21,6 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..base.protocols import ChangesLens
 from .drawing import draw_seq, draw_steps
+from .lazy import is_lazy
 
 # %% auto #0
 __all__ = ['IGNORE_INDEX', 'TensorSeq', 'TensorSteps', 'TensorTranscript', 'TensorLens', 'lens_to_mask', 'Carrier', 'Padded',
@@ -215,7 +216,10 @@ class Padded(fastuple, Carrier):
 
     def take(self, rows: Sequence[int]) -> Self:
         lens = on_host(self.lens)
-        data = take_rows(self.data, rows, lens, self.batch_dims, self.side)
+        if is_lazy(self.data):
+            data = self.data.take_items(rows)
+        else:
+            data = take_rows(self.data, rows, lens, self.batch_dims, self.side)
         return type(self)((data, lens_as(lens[list(rows)], type(self.lens), data.device)))
 
     def to(self, device: Device) -> Self:

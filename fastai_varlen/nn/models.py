@@ -13,10 +13,15 @@ import torch.nn.functional as F
 from fastai.layers import SigmoidRange
 from torch import Tensor, nn
 
-from ..base.checks import check_choice
-from ..batch.core import plain
-from .layers import MaskedAttention, MaskedConv, MaskedRNN, MaskedSequential, StepNorm
+from ..base.checks import Ints, check_choice
+from ..batch.core import Device, known_on_host, plain
+from ..batch.lazy import is_lazy
+from .attention import AddPositions, MaskedAttention
+from .layers import MaskedConv, MaskedSequential, StepNorm
+from .layout import Layout
+from .packed import SelfPacking, is_elementwise, is_packable, is_watched, stride_of
 from .pooling import MaskedConcatPool
+from .recurrent import MaskedRNN
 from .steps import fill_padding, real_lens, roll_steps
 
 # %% auto #0
@@ -64,8 +69,16 @@ class EmbedTokens(nn.Module):
                 "to a known id, or train with a larger `n_tokens`."
             ) from error
 
+# %% ../../nbs/nn/models.ipynb #1ac9c4ea
+_PACKING_COST = 64  # Of laying out the row, in steps
+
+
+def _is_stepwise(head: nn.Module) -> bool:
+    layers = head if type(head) is nn.Sequential else [head]
+    return all(type(layer) in (nn.Linear, nn.LayerNorm, SigmoidRange) or is_elementwise(layer) for layer in layers)
+
 # %% ../../nbs/nn/models.ipynb #a0e4ba7e
-class SeqModel(nn.Module):
+class SeqModel(SelfPacking):
     "A length-aware `body` between a stem, which standardises or embeds the input, and a linear head."
 
     def __init__(
@@ -103,8 +116,55 @@ class SeqModel(nn.Module):
         "The steps that `body` gives for inputs of these lengths."
         return self.body.out_lens(lens)
 
-    def forward(self, x: Tensor, lens: Tensor | None = None, side: str = "right") -> Tensor:
+    def can_pack(self) -> bool:
+        has_our_ends = type(self.stem) in (Standardize, EmbedTokens) and (self.pool is None or is_packable(self.pool))
+        return has_our_ends and is_packable(self.body) and (not self.per_step or _is_stepwise(self.head))
+
+    def _layout(self, lens: Ints, width: int, device: Device = "cpu") -> Layout | None:
+        "The row for those lengths, unless the rectangle is cheaper."
+        if len(lens) * width - lens.sum() <= _PACKING_COST or not lens.any() or lens.min() < 0 or lens.max() > width:
+            return None
+        if not self.can_pack() or is_watched(self):
+            return None
+        layout = Layout.of(lens, self.body.reaches(), device)
+        return layout if layout.size + _PACKING_COST < len(lens) * width else None
+
+    def computed_steps(self, lens: Ints, width: int) -> int:
+        layout = self._layout(lens, width, next(self.parameters()).device)
+        return len(lens) * width if layout is None else self.body.computed_steps(layout)
+
+    def forward(
+        self,
+        x: Tensor,  # A padded batch
+        lens: Tensor | None = None,  # The length of each item; `None` is the width
+        side: str = "right",  # Where the padding is
+        *,
+        pack: bool = True,  # Leave the padding out of the computation, where that is faster?
+    ) -> Tensor:
         check_choice("side", side, ("right", "left"))
+        if pack and lens is not None and not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+            axis = self.dim % (x.ndim - 1) + 1
+            host = known_on_host(torch.as_tensor(lens))
+            if host is not None and (
+                layout := self._layout(real_lens(x, host, "cpu").numpy(), x.shape[axis], x.device)
+            ):
+                return self._forward_packed(x, axis, layout, side)
+        return self._forward_padded(x, lens, side)
+
+    def _forward_packed(self, x: Tensor, axis: int, layout: Layout, side: str) -> Tensor:
+        if is_lazy(x) and x.padding.fits(layout.lens, axis, side):
+            values = x.steps
+        else:
+            values = layout.real_steps(plain(x).movedim(axis, 1), side)
+        # To the stem, which treats each step by itself, they are one long item
+        steps = layout.pack(self.stem(values.reshape(1, len(values), -1).mT)[0].T).contiguous()
+        steps, stride = self.body.forward_packed(steps, layout), stride_of(self.body)
+        layout = layout.strided(stride)
+        if self.pool is not None:
+            return self.head(self.pool.forward_packed(steps, layout))
+        return layout.padded(self.head(layout.unpack(steps)), -(-x.shape[axis] // stride), side)
+
+    def _forward_padded(self, x: Tensor, lens: Tensor | None, side: str) -> Tensor:
         x = plain(x).movedim(self.dim % (x.ndim - 1) + 1, -1)
         x = x[:, None] if x.ndim == 2 else x.flatten(1, -2)
         width = x.shape[-1]
@@ -166,15 +226,6 @@ class SeqRNN(SeqModel):
     ):
         rnn = MaskedRNN(n_in, n_hidden, cell=cell, n_layers=n_layers, bidirectional=bidirectional, dropout=dropout)
         super().__init__(rnn, n_in, rnn.n_out, n_out, dropout=dropout, **kwargs)
-
-# %% ../../nbs/nn/models.ipynb #a31eb2a8
-class AddPositions(nn.Module):
-    "Sinusoidal positions, which have no longest length."
-
-    def forward(self, x: Tensor) -> Tensor:
-        channel, step = (torch.arange(n, device=x.device) for n in x.shape[1:])
-        angles = step * (10_000 ** (-(channel - channel % 2) / len(channel)))[:, None]
-        return x + torch.where(channel[:, None] % 2 == 0, angles.sin(), angles.cos()).to(x.dtype)
 
 # %% ../../nbs/nn/models.ipynb #8bb4c7f5
 class SeqTransformer(SeqModel):

@@ -8,24 +8,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.checks import check_choice
+from .layout import Layout
+from .packed import PackedLayer, is_packable, run_packed
 from .steps import fill_padding, real_lens
 
 # %% auto #0
 __all__ = ['MaskedMeanPool', 'MaskedMaxPool', 'MaskedLastPool', 'MaskedAttentionPool', 'MaskedConcatPool']
 
 # %% ../../nbs/nn/pooling.ipynb #71c57094
-class MaskedMeanPool(nn.Module):
+class MaskedMeanPool(PackedLayer):
     "The mean of each item's real steps."
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
         total = fill_padding(x, lens).sum(-1, dtype=torch.promote_types(x.dtype, torch.float32))
         return (total / real_lens(x, lens).clamp(min=1)[:, None]).to(x.dtype)
 
+    def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
+        return (layout.sums(steps) / layout.tensor(layout.lens.clip(min=1))[:, None]).to(steps.dtype)
+
 # %% ../../nbs/nn/pooling.ipynb #00d9d899
-class MaskedMaxPool(nn.Module):
+class MaskedMaxPool(PackedLayer):
     "The largest of each item's real steps."
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
@@ -33,8 +39,11 @@ class MaskedMaxPool(nn.Module):
             return x.sum(-1)
         return torch.where(real_lens(x, lens)[:, None] > 0, fill_padding(x, lens, -torch.inf).max(-1).values, 0)
 
+    def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
+        return layout.maxima(steps)
+
 # %% ../../nbs/nn/pooling.ipynb #69934407
-class MaskedLastPool(nn.Module):
+class MaskedLastPool(PackedLayer):
     "Each item's last real step."
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
@@ -43,8 +52,12 @@ class MaskedLastPool(nn.Module):
         lens = real_lens(x, lens)
         return torch.where(lens[:, None] > 0, x[torch.arange(len(x), device=x.device), :, lens - 1], 0)
 
+    def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
+        last = steps.index_select(0, layout.tensor((layout.starts + layout.lens - 1).clip(min=0)))
+        return torch.where(layout.tensor(layout.lens > 0)[:, None], last, 0)
+
 # %% ../../nbs/nn/pooling.ipynb #ef5e7e25
-class MaskedAttentionPool(nn.Module):
+class MaskedAttentionPool(PackedLayer):
     "A mean of the real steps, weighted by a score that it learns."
 
     def __init__(
@@ -60,8 +73,14 @@ class MaskedAttentionPool(nn.Module):
         scores = self.score(x.mT).mT
         return (x * fill_padding(scores, lens, torch.finfo(scores.dtype).min).softmax(-1)).sum(-1)
 
+    def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
+        scores = self.score(steps).to(torch.promote_types(steps.dtype, torch.float32))
+        peaks = F.pad(layout.maxima(scores.detach()), (0, 0, 0, 1)).index_select(0, layout.items)
+        weights = layout.zero_gaps(scores - peaks).exp()
+        return (layout.sums(steps * weights) / layout.sums(weights).clamp(min=1e-30)).to(steps.dtype)
+
 # %% ../../nbs/nn/pooling.ipynb #ac70b18c
-class MaskedConcatPool(nn.Module):
+class MaskedConcatPool(PackedLayer):
     "Several poolings side by side. `n_out` is the size of the result."
 
     def __init__(
@@ -81,3 +100,9 @@ class MaskedConcatPool(nn.Module):
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
         return torch.cat([pool(x, lens) for pool in self.pools], 1)
+
+    def can_pack(self) -> bool:
+        return all(map(is_packable, self.pools))
+
+    def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
+        return torch.cat([run_packed(pool, steps, layout) for pool in self.pools], 1)

@@ -8,17 +8,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..batch.core import lens_to_mask, plain
+from ..batch.core import Device, lens_to_mask, plain
 
 # %% auto #0
 __all__ = ['real_lens', 'fill_padding', 'flip_steps', 'roll_steps']
 
 # %% ../../nbs/nn/steps.ipynb #ec009261
-def real_lens(x: Tensor, lens: Tensor | None) -> Tensor:
-    "`lens` as a plain tensor beside `x`, or the width of `x` for each item if there are none."
+def real_lens(x: Tensor, lens: Tensor | None, device: Device | None = None) -> Tensor:
+    "`lens` as a plain tensor beside `x` or on `device`, or the width of `x` for each item if there are none."
     if lens is None:
         return torch.full((len(x),), x.shape[-1], device=x.device)
-    lens = plain(torch.as_tensor(lens, device=x.device))
+    lens = plain(torch.as_tensor(lens, device=device or x.device))
     if lens.shape != x.shape[:1] or lens.is_floating_point() or lens.dtype == torch.bool:
         raise ValueError(f"`lens` must be {len(x)} integers, one for each item, not {lens.dtype} {tuple(lens.shape)}.")
     return lens

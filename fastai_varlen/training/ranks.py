@@ -25,7 +25,7 @@ from .agreement import from_all
 __all__ = ['PooledMetric', 'join_ranks', 'pool_metrics', 'leave_ranks', 'pool_batches']
 
 # %% ../../nbs/training/ranks.ipynb #84244b8d
-Layout = TypeVar("Layout")
+Record = TypeVar("Record")
 Found = TypeVar("Found", bound=Callback)
 
 
@@ -152,8 +152,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
 def pool_batches(
     learn: Learner,
     gather: GatherPredsCallback,
-    layouts: list[Layout],  # A `BatchLayout` for each batch of this process
-) -> list[Layout]:
+    layouts: list[Record],  # A `BatchLayout` for each batch of this process
+) -> list[Record]:
     "Put the batches of all processes into `gather`, in the plan's order and without repeats. Returns their layouts."
     if (shard := shard_of(learn)) is None:
         return layouts
