@@ -38,7 +38,7 @@ test: .venv/.ready ## Run the tests and the notebooks
 # tensordict needs a newer torch than our lowest, so the tests that import it are left out
 lowest: ## Run the tests at the lowest versions that settings.ini allows; LOWEST=path uses an environment that is there
 	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
-	$(LOWEST)/bin/python -m pip install --quiet pytest pytest-timeout ipython $$($(LOWEST)/bin/python -m scripts.lowest)
+	$(LOWEST)/bin/python -m pip install --quiet $$($(LOWEST)/bin/python -m scripts.lowest)
 	OMP_NUM_THREADS=1 $(LOWEST)/bin/python -m pytest --quiet \
 		$$(grep -rlE --include='*.py' '^(import|from) (tensordict|tests.dict_toys)' tests | sed 's/^/--ignore=/')
 
