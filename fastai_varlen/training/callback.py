@@ -21,6 +21,7 @@ from .epochs import Epochs, weigh_accumulated
 from .feed import Feeding
 from .forms import FORMS
 from .gather import Gathering
+from .item_limits import check_item_steps
 from .placing import place_batch, place_model
 from .ranks import find_callback, join_ranks, leave_ranks, pool_metrics, unwrapped
 from .whole_items import WholeItems
@@ -103,11 +104,14 @@ class VarLenCallback(Callback, LoaderAdapter):
     def before_train(self) -> None:
         self.learn.dl = self.adapt(self.dl)
         self._epochs.before_train(self.learn)
+        check_item_steps(self.model, self.dl)
 
     def before_validate(self) -> None:
         self.learn.dl = self.adapt(self.dl)
         self._epochs.before_validate(self.learn)
         self._whole.before_validate(self.learn, partial(self._feeding.per_step, self.learn))
+        if not self._whole.stitches:
+            check_item_steps(self.model, self.dl)
         self._gathering.release()
 
     def before_batch(self) -> None:

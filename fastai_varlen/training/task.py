@@ -17,6 +17,7 @@ from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, MSELossFl
 from torch import Tensor
 
 from ..base.guesses import look_like_readings
+from ..base.limits import size_limits
 from ..batch.core import Padded, TensorSteps, TensorTranscript, plain
 from ..items.datasets import field_lists
 from ..loaders.peek import first_batch, peek_batches
@@ -30,6 +31,14 @@ __all__ = ['Task']
 # %% ../../nbs/training/task.ipynb #b2952dd3
 def _is_whole(x: Tensor) -> bool:
     return not (x.is_floating_point() or x.is_complex())
+
+# %% ../../nbs/training/task.ipynb #a0e713f1
+def _check_largest_id(largest: int, what: str, argument: str) -> None:
+    problem = (
+        f"The largest {what} id is {largest:,}, and the model would need weights for every id below it. Number the ids "
+        f"from 0, or convert them to floats if they are measurements, or give the size as `{argument}`."
+    )
+    size_limits.check("inferred_ids", largest + 1, lambda: problem)
 
 # %% ../../nbs/training/task.ipynb #1b8a132d
 class Task:
@@ -112,6 +121,7 @@ class Task:
                 f"Items with one integer a step are read as token ids, but one holds {min(bounds)}. If they are "
                 "measurements, convert them to floats."
             )
+        _check_largest_id(max(bounds, default=0), "token", 'config={"n_tokens": ...}')
         batches = (as_padded(batch[0]) for batch, _ in peek_batches(self.dls.train, 32))
         if look_like_readings(plain(item).cpu().numpy() for batch in batches for item in batch.unpad()):
             warnings.warn(
@@ -131,7 +141,10 @@ class Task:
             return len(vocab) + blank
         # A vocabulary beside tokens may be theirs
         known = getattr(self.dls.train.dataset, "c", 0) if self.has_tokens else get_c(self.dls)
-        return (known or max(int(y.max()) for y in self._real_values(-1)) + 1) + blank
+        if not known:
+            known = max(int(y.max()) for y in self._real_values(-1)) + 1
+            _check_largest_id(known - 1, "class", "n_out=")
+        return known + blank
 
     @property
     def _has_classes(self) -> bool:

@@ -137,9 +137,14 @@ class WholeItems:
             self._shapers, self._n_rows = dict(shapers), _rows_in_a_call(dl, shapers[min(shapers)])
             self._stretches = [tfm for tfm in moving if isinstance(tfm, TimeStretch)]
 
+    @property
+    def stitches(self) -> bool:
+        "Does the model get windows of this pass's items, or resized ones?"
+        return bool(self._shapers)
+
     def form(self, learn: Learner, form: Form) -> Form:
         "`form`, as it is to be used on the batch at hand."
-        if learn.training or not self._shapers:
+        if learn.training or not self.stitches:
             return form
         stretch = partial(self._stretched, self._draws(learn)) if self._stretches else None
         return StitchedForm(form, self._shapers, self._n_rows, stretch)
