@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/all.ipynb #8bf28387
+from .audio.augment import AddNoise, Gain, MixBackground, TimeShift, WaveTransform
 from .audio.block import AudioBlock
 from .audio.cache import WindowCache
 from .audio.core import TensorAudio, TensorMel

@@ -5,21 +5,29 @@
 # %% ../../nbs/audio/block.ipynb #63893565
 from __future__ import annotations
 
+import copy
+import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from os import PathLike
-from typing import Any
+from typing import Any, Self
+from weakref import WeakSet
 
 import numpy as np
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdLists
+from fasttransform import Transform, compose_tfms
 from torch import Tensor
 
+from .augment import WaveTransform, takes_waveforms
 from .core import TensorAudio, TensorMel
 from .files import read_header
 from .mel import MelSpec
-from .read import as_audio, at_rate, read_audio
-from ..base.checks import check_count
+from .paths import FilePath
+from .read import Mix, as_audio, at_rate, check_channel, check_mix, read_part
+from ..base.checks import Ints, check_count
 from ..datablock.blocks import pad_on_axis
 from ..items.sources import SeqSource
 from ..loaders.bucket import BucketDL
@@ -29,7 +37,34 @@ from ..tfms.shaper import Shaper
 # %% auto #0
 __all__ = ['AudioSource', 'LoadAudio', 'AudioBlock']
 
-# %% ../../nbs/audio/block.ipynb #b3e76bf1
+# %% ../../nbs/audio/block.ipynb #a16a00c7
+_TOLD_OF_PHASE: WeakSet[AudioSource] = WeakSet()
+
+
+@dataclass(frozen=True)
+class Clip(PathLike):
+    "Part of a recording, where a path is expected."
+
+    path: FilePath
+    start: int
+    frames: int
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+    __str__ = __fspath__
+
+
+class _OnOne(Transform):
+    "A batch transform, on an item as a batch of one."
+
+    def __init__(self, tfm: Transform):
+        self.tfm, self.split_idx = tfm, tfm.split_idx
+
+    def __call__(self, x: Tensor, split_idx: int | None = None) -> Tensor:
+        return self.tfm(x[None], split_idx=split_idx)[0]
+
+
 def usual_rate(rates: Iterable[int]) -> int:
     "The commonest of `rates`, with a warning if they differ."
     counts = Counter(int(rate) for rate in rates if rate)
@@ -45,26 +80,54 @@ class AudioSource(SeqSource):
     "The base of type transforms that give mono audio at one rate, or its spectrogram."
 
     sr: Any  # Until set-up, `None` if neither argument gives it
+    channel: int | None = None
+    level_db: float | None = None
+    runs_wave_tfms = False  # A learner that was exported without this was trained without them
 
-    def __init__(self, sr: int | None, spec: MelSpec | None, pad: Shaper | None = None):
+    def __init__(
+        self,
+        sr: int | None,
+        spec: MelSpec | None,
+        pad: Shaper | None = None,
+        *,
+        channel: int | None = None,
+        level_db: float | None = None,
+    ):
         if spec is not None and not isinstance(spec, MelSpec):
-            raise TypeError(f"`spec` must be a `MelSpec`, such as `MelSpec(32_000)`, not {spec!r}. Or use `item_tfms`.")
+            raise TypeError(f"`spec` must be a `MelSpec`, such as `MelSpec(16_000)`, not {spec!r}. Or use `item_tfms`.")
         if sr is not None:
             check_count("sr", sr)
             if spec is not None and spec.sr != sr:
                 raise ValueError(f"`sr={sr}` contradicts `MelSpec({spec.sr})`. Give one rate.")
+        check_mix(channel, level_db)
         self.sr, self.spec, self.pad = (sr and int(sr)) or (spec and spec.sr), spec, pad_on_axis(pad, None)
+        self.channel, self.level_db, self.runs_wave_tfms = channel, level_db, True
         if self.pad.dim != -1:
             raise ValueError(f"Audio has time on its last axis, so {self.pad} cannot pad it. Leave out `dim`.")
 
-    def with_axes(self, item: Any) -> Any:
+    def with_axes(self, item: Tensor) -> Tensor:
         if isinstance(item, TensorAudio):
             item.sr = self.sr
         elif isinstance(item, TensorMel) and self.spec is not None:
             item.spec = self.spec
         return item
 
-# %% ../../nbs/audio/block.ipynb #d2530687
+    def wave_tfms(self, item_tfms: Iterable[Transform], batch_tfms: Iterable[Transform]) -> tuple[Transform, ...]:
+        "Those of a loader's transforms that must run before the spectrogram, each for one item."
+        if self.spec is None or not self.runs_wave_tfms:
+            return ()
+        on_batches = [
+            tfm if isinstance(tfm, WaveTransform) else _OnOne(tfm) for tfm in filter(takes_waveforms, batch_tfms)
+        ]
+        return (*filter(takes_waveforms, item_tfms), *on_batches)
+
+    def first_stage(self) -> Self:
+        "This source without its spectrogram."
+        plain_source = copy.copy(self)
+        plain_source.spec = None
+        return plain_source
+
+# %% ../../nbs/audio/block.ipynb #c7a858ca
 class LoadAudio(AudioSource):
     "Read a whole recording. It carries the settings of its `AudioBlock`."
 
@@ -72,28 +135,50 @@ class LoadAudio(AudioSource):
     skips_empty = True
 
     def __init__(
-        self, sr: int | None = None, *, spec: MelSpec | None = None, pad: Shaper | None = None, cache: bool = False
+        self,
+        sr: int | None = None,
+        *,
+        spec: MelSpec | None = None,
+        pad: Shaper | None = None,
+        cache: bool = False,
+        channel: int | None = None,
+        level_db: float | None = None,
     ):
         if not isinstance(cache, bool):
             raise TypeError(f"`cache` is True or False here, not {cache!r}. For a folder, use `WindowBlock`.")
-        super().__init__(sr, spec, pad)
+        super().__init__(sr, spec, pad, channel=channel, level_db=level_db)
         self.cache = cache
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if self.sr is None and len(train := getattr(items, "train", ())):
             self.sr = usual_rate(read_header(path).sr for path in train)
 
-    def known_lens(self, inputs: Iterator[Any]) -> Any:
-        headers = map(read_header, inputs)
-        lens = np.array([one.frames and at_rate(one.frames, one.sr, self.sr or one.sr) for one in headers], np.int64)
-        return lens if self.spec is None else self.spec.out_lens(lens)
+    def known_lens(self, inputs: Iterator[FilePath]) -> Ints:
+        lens = []
+        for path in inputs:
+            frames, sr, channels, _ = read_header(path)
+            if frames:
+                check_channel(path, channels, self.channel)
+            lens.append(frames and at_rate(path.frames if isinstance(path, Clip) else frames, sr, self.sr or sr))
+        return np.array(lens, np.int64) if self.spec is None else self.spec.out_lens(np.array(lens, np.int64))
 
-    def __call__(self, path: Any, split_idx: int | None = None) -> Tensor:
-        # fastai tries an item before the empty ones are skipped
-        audio = (
-            read_audio(path, self.sr) if read_header(path).frames else as_audio(np.empty((1, 0), np.float32), self.sr)
-        )
-        return audio if self.spec is None else self.spec(audio[0])
+    def __call__(self, path: FilePath, split_idx: int | None = None) -> Tensor:
+        if not read_header(path).frames:  # fastai tries an item before the empty ones are skipped
+            return self.second_stage(as_audio(np.empty((1, 0), np.float32), self.sr), (), split_idx)
+        start, frames = (path.start, path.frames) if isinstance(path, Clip) else (0, None)
+        audio, faults = read_part(path, self.sr, start, frames, Mix(self.channel), self.level_db)
+        for fault in faults:
+            if not (fault.cancels and self in _TOLD_OF_PHASE):
+                warnings.warn(fault.message, stacklevel=2)
+            if fault.cancels:
+                _TOLD_OF_PHASE.add(self)
+        return self.second_stage(audio, (), split_idx)
+
+    between = AudioSource.wave_tfms
+
+    def second_stage(self, x: Tensor, tfms: Sequence[Transform], split_idx: int | None) -> Tensor:
+        x = compose_tfms(self.with_axes(x), tfms, split_idx=split_idx)
+        return x if self.spec is None else self.spec(x[0] if x.ndim > 1 else x)
 
 # %% ../../nbs/audio/block.ipynb #67dccc44
 def AudioBlock(
@@ -102,7 +187,9 @@ def AudioBlock(
     spec: MelSpec | None = None,  # Give spectrograms `(n_mels, frames)`, rather than waveforms `(1, time)`
     pad: Shaper | None = None,  # `PadBatch()`, the default, or `RepeatPad()` or `Interpolate()`
     cache: bool = False,  # Read each file once, and keep all in memory?
+    channel: int | None = None,  # Take this channel; `None` averages them
+    level_db: float | None = None,  # Scale each recording to this level, such as -25 dB below full scale
 ) -> TransformBlock:
     "A `TransformBlock` for paths of recordings."
-    load = LoadAudio(sr, spec=spec, pad=pad, cache=cache)
+    load = LoadAudio(sr, spec=spec, pad=pad, cache=cache, channel=channel, level_db=level_db)
     return TransformBlock(type_tfms=load, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})

@@ -14,16 +14,16 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
 from torch.utils.data import get_worker_info
 
-from .paths import Samples, file_stamp
+from .decoder import decoding_marks
+from .paths import FilePath, Samples, file_stamp, per_file
 
 # %% auto #0
 __all__ = ['WindowCache']
@@ -32,31 +32,71 @@ __all__ = ['WindowCache']
 CACHE_FORMAT = 1
 Row = tuple[Samples, int]  # Values, and how many real samples are behind them
 _PREFIX = struct.Struct("<II")  # Before each row on disk: its checksum, and its real samples
-_SUFFIXES = (".windows", ".windows-partial", ".windows-lock")
+_SUFFIXES = (".windows", ".windows-partial", ".windows-lock", ".windows-size")
 _DEFAULT_MEMORY_MB = 2000
 
 
-@lru_cache(2**17)
-def _identity(path: str, stamp: tuple[int, ...]) -> tuple[Any, ...]:
+@per_file
+def _identity(path: str) -> tuple[str | int, ...]:
     "What tells a recording from its later versions, also from one that kept its size and date."
+    size, date = file_stamp(path)[1][:2]
     with open(path, "rb") as file:
-        probes = [file.seek(stamp[0] * quarter // 4) * 0 + zlib.crc32(file.read(4096)) for quarter in range(4)]
-    return os.path.realpath(path), *stamp[:2], *probes
+        probes = [file.seek(size * quarter // 4) * 0 + zlib.crc32(file.read(4096)) for quarter in range(4)]
+    return os.path.realpath(path), size, date, *probes, *decoding_marks(path)
+
+
+def _names(folder: Path | None) -> list[str]:
+    exists = folder is not None and folder.is_dir()
+    return [name for name in os.listdir(folder) if name.endswith(_SUFFIXES)] if exists else []
+
+
+def _bytes_of(files: Iterable[Path]) -> int:
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # another process may have just renamed it
+            total += file.stat().st_size
+    return total
+
+
+class _Ledger:
+    "The bytes in a cache's folder, in a file that its writers share, so that none has to list the folder again."
+
+    def __init__(self, folder: Path):
+        self.folder, self.file, self.is_checked = folder, folder / "all.windows-size", False
+
+    def count(self) -> int:
+        return _bytes_of(self.folder / name for name in _names(self.folder) if name != self.file.name)
+
+    def lock(self) -> FileLock:
+        return FileLock(self.folder / "all.windows-lock")
+
+    def read(self) -> int:
+        "Under the lock. It counts afresh the first time, since entries may have been deleted by hand."
+        with suppress(FileNotFoundError, ValueError):
+            if self.is_checked:
+                return int(self.file.read_text())
+        self.write(used := self.count())
+        self.is_checked = True
+        return used
+
+    def write(self, used: int) -> None:
+        with open(os.open(self.file, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:  # truncating would flush to disk
+            file.write(f"{used:20}")
 
 
 @dataclass
 class Entry:
     "What the cache holds of one recording: rows of equal size."
 
-    path: Any
-    settings: tuple[Any, ...]  # All else that the rows depend on
+    path: FilePath
+    settings: tuple  # All else that the rows depend on
     n_rows: int
     row_size: int
     build: Callable[[], Iterable[Row]]
 
     @cached_property
     def key(self) -> str:
-        source = _identity(*file_stamp(self.path))
+        source = _identity(self.path)
         digest = hashlib.sha256(ascii((source, self.settings, self.n_rows, self.row_size)).encode())
         return f"{digest.hexdigest()[:32]}.v{CACHE_FORMAT}"
 
@@ -92,41 +132,30 @@ class WindowCache:
 
     def _forget(self) -> None:
         self._held: dict[str, list[Row]] = {}
-        self._held_bytes, self._sizes = 0, dict[str, int]()
+        self._held_bytes, self._ledger = 0, None if self.folder is None else _Ledger(self.folder)
         self._refused: set[str] = set()
         self.trouble: str | None = None  # Why an entry was not kept
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple:
         return _restored, (self.folder, self.max_mb)
 
     def __repr__(self) -> str:
         return f"WindowCache({self.folder or 'memory'}, max_mb={self.max_mb})"
 
-    def _names(self) -> list[str]:
-        exists = self.folder is not None and self.folder.is_dir()
-        return [name for name in os.listdir(self.folder) if name.endswith(_SUFFIXES)] if exists else []
-
     @property
     def size_mb(self) -> float:
         "What the cache holds now."
-        if self.folder is None:
-            return self._held_bytes / 1e6
-        sizes = {}
-        for name in self._names():
-            with suppress(FileNotFoundError):  # another process has just renamed it
-                sizes[name] = self._sizes[name] if name in self._sizes else (self.folder / name).stat().st_size
-        self._sizes = sizes
-        return sum(sizes.values()) / 1e6
+        return (self._held_bytes if self._ledger is None else self._ledger.count()) / 1e6
 
     def clear(self) -> None:
         "Remove every entry, of any settings or format. Other files in the folder stay."
-        for name in self._names():
+        for name in _names(self.folder):
             Path(self.folder or "", name).unlink(missing_ok=True)
         self._forget()
 
     def rows(self, entry: Entry, which: Sequence[int]) -> list[Row] | None:
         "Those rows of `entry`, which is built if need be, or `None` if there is no room for it."
-        if self.folder is None:
+        if self.folder is None or self._ledger is None:
             return self._from_memory(entry, which)
         file = self.folder / f"{entry.key}.windows"
         if (rows := _read(file, entry, which)) is not None or entry.key in self._refused:
@@ -134,7 +163,7 @@ class WindowCache:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with FileLock(f"{file}-lock"):  # a second worker waits, rather than decode the recording again
-                if (rows := _read(file, entry, which)) is None and self._write(file, entry):
+                if (rows := _read(file, entry, which)) is None and self._write(file, entry, self._ledger):
                     rows = _read(file, entry, which)
         except OSError as error:
             self.trouble = f"The cache cannot write to {self.folder} ({error.strerror}). Make room, or move it."
@@ -142,41 +171,49 @@ class WindowCache:
             self._refused.add(entry.key)
         return rows
 
-    def _has_room(self, entry: Entry) -> bool:
-        if self.max_mb is None or self.size_mb + entry.n_bytes / 1e6 <= self.max_mb:
+    def _has_room(self, entry: Entry, used: int) -> bool:
+        if self.max_mb is None or (used + entry.n_bytes) / 1e6 <= self.max_mb:
             return True
         self.trouble = f"The cache has reached its {self.max_mb:g} MB. Raise the `max_mb` of a `WindowCache`."
         return False
 
     def _from_memory(self, entry: Entry, which: Sequence[int]) -> list[Row] | None:
         if entry.key not in self._held:
-            if get_worker_info() is not None or not self._has_room(entry):  # a worker's memory ends with the epoch
+            if get_worker_info() is not None or not self._has_room(
+                entry, self._held_bytes
+            ):  # a worker's memory ends with the epoch
                 return None
             self._held[entry.key] = [(values.copy(), real) for values, real in entry.build()]
             self._held_bytes += entry.n_bytes
         return [(values.copy(), real) for values, real in map(self._held[entry.key].__getitem__, which)]
 
-    def _write(self, file: Path, entry: Entry) -> bool:
+    def _write(self, file: Path, entry: Entry, ledger: _Ledger) -> bool:
         draft = Path(f"{file}-partial")
+        with ledger.lock():
+            ledger.write(used := ledger.read() - _bytes_of((file, draft)))
+            for stale in (file, draft):
+                stale.unlink(missing_ok=True)
+            if not self._has_room(entry, used):
+                return False
+            if shutil.disk_usage(file.parent).free < entry.n_bytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with draft.open("wb") as out:
+                out.truncate(entry.n_bytes)  # so that a fresh count includes it
+            ledger.write(used + entry.n_bytes)
         try:
-            with FileLock(file.with_name("all.windows-lock")):
-                for stale in (file, draft):
-                    stale.unlink(missing_ok=True)
-                if not self._has_room(entry):
-                    return False
-                if shutil.disk_usage(file.parent).free < entry.n_bytes:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-                with draft.open("wb") as out:
-                    out.truncate(entry.n_bytes)  # so that other workers count it
             with draft.open("r+b") as out:
                 for at, (values, real) in enumerate(entry.build()):
                     values = np.ascontiguousarray(values, "<f4")
                     out.write(_PREFIX.pack(entry.checksum(at, (values, real)), real))
                     out.write(values.data)
             draft.replace(file)
-            return True
-        finally:
-            draft.unlink(missing_ok=True)
+        except BaseException:
+            with ledger.lock():
+                used = ledger.read()
+                draft.unlink(missing_ok=True)
+                ledger.write(used - entry.n_bytes)
+            raise
+        return True
 
 # %% ../../nbs/audio/cache.ipynb #096e4fa4
 def _restored(folder: Path | None, max_mb: float | None) -> WindowCache:
@@ -199,7 +236,10 @@ def _read(file: Path, entry: Entry, which: Sequence[int]) -> list[Row] | None:
     return rows
 
 
-def as_cache(cache: Any) -> WindowCache | None:
+Cache = WindowCache | FilePath | bool | None
+
+
+def as_cache(cache: Cache) -> WindowCache | None:
     if cache is None or cache is False or isinstance(cache, WindowCache):
         return cache or None
     if cache is True or cache == "memory":

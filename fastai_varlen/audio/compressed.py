@@ -5,6 +5,7 @@
 # %% ../../nbs/audio/compressed.ipynb #73cb5126
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
@@ -87,6 +88,8 @@ class PacketReader:
         self.format = self.track.format.upper()
         if self.format == "MP3" and self.map.claimed:  # as for FLAC, the header has its way until the file is read
             self.frames, self.cut_short = self.map.claimed, False
+        is_uneven = self.format == "MP3" and isinstance(self.map.ends, array)  # as a joined one is
+        self.differs_from_libsndfile = is_uneven or self.map.joined or self.track.codec_name == "opus"
         self._backlog, self._pieces = _Backlog(self.channels), self._decoded(0)
         self._at = 0
 
@@ -171,7 +174,7 @@ def _with_ends(packets: Iterator[av.Packet]) -> Iterator[tuple[av.Packet, int]]:
 class _AtOwnRate:
     "FFmpeg decodes all Opus at 48 kHz. This gives an Ogg Opus file at the rate that it was recorded at."
 
-    knows_length, format = True, "OGG"
+    knows_length, differs_from_libsndfile, format = True, True, "OGG"
 
     def __init__(self, inner: PacketReader, sr: int):
         self.inner, self.step, self.samplerate = inner, inner.samplerate // sr, sr

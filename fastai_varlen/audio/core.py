@@ -5,13 +5,17 @@
 # %% ../../nbs/audio/core.ipynb #44e0614b
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
+from matplotlib.axes import Axes
 from numpy.typing import NDArray
 
 from ..batch.core import TensorSeq, plain
-from ..batch.show import item_axes
+from ..batch.drawing import plot_axis
+
+if TYPE_CHECKING:
+    from IPython.display import Audio
 
 # %% auto #0
 __all__ = ['TensorAudio', 'TensorMel']
@@ -20,8 +24,22 @@ __all__ = ['TensorAudio', 'TensorMel']
 _MAX_POINTS = 2000
 
 
-def one_axis(ctx: Any, figsize: tuple[float, float] | None) -> Any:
-    return item_axes(1, figsize=figsize or (5, 2))[0] if ctx is None else ctx
+Size = tuple[float, float]
+
+
+class MelAxes(Protocol):
+    "What a spectrogram's plot needs of the `MelSpec` that made it."
+
+    size: tuple[int, int] | None
+
+    @property
+    def frame_secs(self) -> float: ...
+
+    def khz_ticks(self) -> tuple[NDArray, NDArray]: ...
+
+
+def one_axis(ctx: Axes | None, figsize: Size | None) -> Axes:
+    return plot_axis(ctx, figsize or (5, 2))
 
 
 def envelope(samples: NDArray, step: int) -> NDArray:
@@ -30,11 +48,11 @@ def envelope(samples: NDArray, step: int) -> NDArray:
     return np.stack([np.minimum.reduceat(samples, starts), np.maximum.reduceat(samples, starts)])
 
 
-def _label(ax: Any, title: str | None, **labels: str) -> Any:
+def _label(ax: Axes, title: str | None, **labels: str) -> Axes:
     ax.set(**labels, **({} if title is None else {"title": title}))
     ax.tick_params(labelsize=8)
     for axis in (ax.xaxis, ax.yaxis):
-        axis.label.set_size(8)
+        axis.label.set_fontsize(8)
     return ax
 
 # %% ../../nbs/audio/core.ipynb #6a9f622f
@@ -42,8 +60,11 @@ class TensorAudio(TensorSeq):
     "A waveform `(channels, time)`."
 
     sr: int | None = None  # Samples a second, if known
+    n_real: int | None = None  # In a window that its recording does not fill, the samples before the zeros
 
-    def show(self, ctx: Any = None, title: str | None = None, figsize: Any = None, **kwargs: Any) -> Any:
+    def show(
+        self, ctx: Axes | None = None, title: str | None = None, figsize: Size | None = None, **kwargs: Any
+    ) -> Axes:
         "Draw the waveform against time."
         ax, step = one_axis(ctx, figsize), max(self.shape[-1] // _MAX_POINTS, 1)
         for channel in np.atleast_2d(plain(self).detach().cpu().float().numpy()) if self.numel() else ():
@@ -51,7 +72,7 @@ class TensorAudio(TensorSeq):
             ax.plot(np.arange(len(values)) // 2 * step / (self.sr or 1), values, **{"linewidth": 0.6, **kwargs})
         return _label(ax, title, xlabel="seconds" if self.sr else "samples")
 
-    def play(self) -> Any:
+    def play(self) -> Audio:
         "A player, for a notebook."
         from IPython.display import Audio
 
@@ -63,10 +84,12 @@ class TensorAudio(TensorSeq):
 class TensorMel(TensorSeq):
     "A mel spectrogram `(..., n_mels, frames)`, as `MelSpec` makes it."
 
-    spec: Any = None  # The `MelSpec`, if known
+    spec: MelAxes | None = None  # The `MelSpec`, if known
     secs: float | None = None  # How long a resized spectrogram lasts, if known
 
-    def show(self, ctx: Any = None, title: str | None = None, figsize: Any = None, **kwargs: Any) -> Any:
+    def show(
+        self, ctx: Axes | None = None, title: str | None = None, figsize: Size | None = None, **kwargs: Any
+    ) -> Axes:
         "Draw the spectrogram, with axes of time and frequency."
         ax, spec, (bands, frames) = one_axis(ctx, figsize), self.spec, self.shape[-2:]
         secs = frames * spec.frame_secs if spec is not None and spec.size is None else self.secs

@@ -31,6 +31,7 @@ class Reader(Protocol):
     samplerate: int
     channels: int
     knows_length: bool
+    differs_from_libsndfile: bool
 
     @property
     def cut_short(self) -> bool:
@@ -61,7 +62,7 @@ class _Forwards(sf.SoundFile):
 
 
 class _PlainReader:
-    damaged = False
+    damaged = differs_from_libsndfile = False
 
     def __init__(self, path: str):
         self.name = path if os.name == "nt" else os.fsencode(path)
@@ -159,3 +160,9 @@ class Decoder:
     def read(self, frames: int | None = None) -> Samples:
         "The next `frames` samples, or all, as `(channels, time)`. Memory follows the data, not the header."
         return joined(list(self.blocks(frames)), self.channels)
+
+# %% ../../nbs/audio/decoder.ipynb #fdc2d37f
+def decoding_marks(path: str) -> tuple[str, ...]:
+    "For a cache's key, where libsndfile gives other samples than PyAV. Entries that it made of other files still hold."
+    with Decoder(path) as audio:
+        return ("PyAV",) if audio.file.differs_from_libsndfile else ()

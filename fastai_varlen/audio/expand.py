@@ -5,13 +5,12 @@
 # %% ../../nbs/audio/expand.ipynb #9674615c
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 from fastai.data.core import Datasets, TfmdLists
 from fasttransform import Pipeline, Transform, compose_tfms
 
+from .paths import FilePath
 from .source import LoadWindow
 from .windows import boxed, is_windows, survey, window_table
 from ..items.datasets import raw_items
@@ -25,7 +24,7 @@ class GetRecording(Transform):
 
     order = -100
 
-    def __call__(self, window: Any, split_idx: int | None = None) -> Any:
+    def __call__(self, window: object, split_idx: int | None = None) -> object:
         return window.get("item", window["path"]) if is_windows(window) else window
 
 
@@ -34,21 +33,23 @@ class GetPath(Transform):
 
     order = -100
 
-    def __init__(self, getters: list[Any]):
+    def __init__(self, getters: list[Transform]):
         self.getters = getters
 
-    def __call__(self, item: Any, split_idx: int | None = None) -> Any:
+    def __call__(self, item: object, split_idx: int | None = None) -> pd.Series | FilePath:
         return item if is_windows(item) else compose_tfms(item, self.getters, split_idx=1)
 
 
-def window_source(dataset: Any) -> LoadWindow:
+def window_source(dataset: Datasets) -> LoadWindow:
     tfms = dataset.tls[0].tfms.fs if isinstance(dataset, Datasets) else []
     if not tfms or not isinstance(tfms[-1], LoadWindow):
         raise TypeError("Windows need `WindowDataLoaders`, or a `DataBlock` whose first block is a `WindowBlock`.")
     return tfms[-1]
 
 
-def _on(table: pd.DataFrame, field: TfmdLists, tfms: list[Any], types: list[Any]) -> TfmdLists:
+def _on(
+    table: pd.DataFrame, field: TfmdLists, tfms: list[Transform], types: list[type | tuple[type, ...]]
+) -> TfmdLists:
     return TfmdLists(table, Pipeline(tfms), split_idx=field.tfms.split_idx, types=types)
 
 # %% ../../nbs/audio/expand.ipynb #3caedddf

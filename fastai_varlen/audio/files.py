@@ -8,14 +8,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
 
 from fastcore.foundation import L
 
 from .decoder import Decoder
-from .paths import AudioFileError, per_file
+from .paths import AudioFileError, FilePath, per_file
 
 # %% auto #0
 __all__ = ['get_audio_files', 'AudioHeader', 'read_header']
@@ -89,7 +88,7 @@ def warn_passed_over(files: Sequence[Path]) -> None:
 
 # %% ../../nbs/audio/files.ipynb #6d1c99f9
 def get_audio_files(
-    path: str | PathLike,  # A folder
+    path: FilePath,  # A folder
     recurse: bool = True,  # Look in its subfolders?
     folders: str | Iterable[str] | None = None,  # Look only in these subfolders
 ) -> L:
@@ -109,7 +108,7 @@ class AudioHeader(NamedTuple):
     cut_short: bool = False  # Is `frames` less than the header claims?
 
 # %% ../../nbs/audio/files.ipynb #f4bbd2f4
-_MAX_SECS = 10 * 24 * 3600
+MAX_SECS = 10 * 24 * 3600
 _DENSE = 100  # More samples than this in a byte are either silence or a false header
 _ALWAYS_PLAUSIBLE = 2**24
 
@@ -127,7 +126,7 @@ def _header(path: str, verify: bool) -> AudioHeader:
         frames, sr = audio.frames, audio.sr
         if verify or not audio.knows_length:
             frames = sum(block.shape[1] for block in audio.blocks())
-        elif frames > _MAX_SECS * sr or (frames > max(_DENSE * size, _ALWAYS_PLAUSIBLE) and not _holds_half(audio)):
+        elif frames > MAX_SECS * sr or (frames > max(_DENSE * size, _ALWAYS_PLAUSIBLE) and not _holds_half(audio)):
             claim = f"{frames / sr / 3600:,.1f} hours at {sr} Hz in {size:,} bytes"
             raise AudioFileError(path, f"its header claims an absurd length, {claim}")
         cut_short = (audio.knows_length and frames < audio.frames) or audio.file.cut_short
@@ -135,7 +134,7 @@ def _header(path: str, verify: bool) -> AudioHeader:
 
 # %% ../../nbs/audio/files.ipynb #e08502e2
 def read_header(
-    path: str | PathLike,
+    path: FilePath,
     verify: bool = False,  # Decode the file, and give the length that it really has?
 ) -> AudioHeader:
     "The length, rate and channels of a recording, or an `AudioFileError` that names it."

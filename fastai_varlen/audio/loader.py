@@ -6,26 +6,33 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 import torch
 from fastai.data.block import TransformBlock
+from fastai.data.core import Datasets
 from fastai.learner import Learner
+from fasttransform import Transform, compose_tfms
 from numpy.typing import NDArray
+from torch import Tensor
 
-from .cache import as_cache
+from .cache import Cache, WindowCache, as_cache
+from .core import TensorAudio
 from .expand import as_window_dataset, window_source
 from .files import read_header
 from .mel import MelSpec
 from .paths import AudioFileError
+from .read import recording_level
 from .source import Loaded, LoadWindow
 from .window_index import WindowIndex
 from ..base.checks import Ints, check_choice, check_count
-from ..base.scope import DrawScope, item_uniforms, scan
+from ..base.scope import item_uniforms, scan
 from ..batch.core import Padded, plain
 from ..items.sources import lens_after
+from ..loaders.epoch_plans import Batches
 from ..loaders.lineage import caller
 from ..loaders.sequence import SequenceDL
 from ..planning.plan import Plan
@@ -35,19 +42,108 @@ from ..tfms.router import ShapeFields
 # %% auto #0
 __all__ = ['WindowDL', 'WindowBlock']
 
+# %% ../../nbs/audio/loader.ipynb #4ab59ff0
+class _Note(NamedTuple):
+    "What a worker tells the main process, which alone can warn just once."
+
+    message: str
+    topic: str  # One warning for each
+    window: int | None = None  # One that fell short
+    real: int = 0
+
+
+def _notes(idxs: Ints, loaded: list[Loaded], cache: WindowCache | None) -> list[_Note]:
+    notes = [_Note(one.problem, one.problem, idx, one.real) for idx, one in zip(idxs.tolist(), loaded) if one.problem]
+    for fault in dict.fromkeys(fault for one in loaded for fault in one.faults):
+        notes.append(_Note(fault.message, "phase" if fault.cancels else fault.message))
+    if cache is not None and cache.trouble:
+        notes.append(_Note(f"{cache.trouble} The other recordings are read without it.", cache.trouble))
+    return notes
+
+
+def _classes(dl: WindowDL) -> tuple[Ints, NDArray]:
+    "The kind of each window, and for each kind which classes it has."
+
+    def work() -> tuple[Ints, NDArray]:
+        kinds, examples = dl.index.label_kinds(dl.dataset.items)
+        labels, vocab = dl.dataset.tls[-1], getattr(dl.dataset.tls[-1], "vocab", None)
+        if vocab is None:
+            raise ValueError("`balance=True` needs classes, and these targets have no vocabulary. Leave it out.")
+        targets = [plain(labels[at]).numpy() for at in examples.tolist()]
+        return kinds, np.stack([y > 0 if y.ndim else np.arange(len(vocab)) == y for y in targets])
+
+    return dl.once("classes", work)
+
+
+def _read_windows(dl: WindowDL, idxs: Ints, shifts: NDArray | None = None) -> list[Loaded]:
+    "Those windows, read recording by recording. `shifts` in [0, 1) run from the earliest start to the latest."
+    index, loaded, source = dl.index, dict[int, Loaded](), dl.reader
+    starts, frames, files = index.starts[idxs], index.frames[idxs], index.files[idxs]
+    caches_features = dl.cache is not None and source.spec is not None and not (dl.ever_moves or dl.moves_windows)
+    for file in np.unique(files).tolist():
+        rows, path = np.flatnonzero(files == file), index.paths[file]
+        if shifts is not None:
+            try:
+                starts[rows], frames[rows] = index.shifted(idxs[rows], shifts[rows], read_header(path), source.grid)
+            except AudioFileError:
+                starts[rows] = 0  # `load` names the file
+        rows = rows[np.argsort(starts[rows], kind="stable")]
+        on_error, siblings = dl.on_error or source.on_error, index.siblings(file) if caches_features else None
+        loaded |= zip(rows.tolist(), source.load(path, starts[rows], frames[rows], on_error, dl.cache, siblings))
+    return [loaded[row] for row in range(len(idxs))]
+
+
+def _drops_fill(dl: WindowDL) -> bool:
+    "A crop or a stretch must see only the recording, so a short window is then padded with the batch instead."
+    augments = any(hasattr(tfm, "out_lens") and tfm.split_idx == 0 for tfm in dl.after_item.fs)
+    return augments and dl.training and dl.source.fill != "repeat"
+
+
+def _as_input(dl: WindowDL, loaded: Loaded) -> Tensor:
+    source, x = dl.source, dl.reader.typed(loaded.values)
+    is_short = loaded.real < source.width and (source.fill != "repeat" or not loaded.real)
+    if is_short and isinstance(x, TensorAudio):
+        x.n_real = loaded.real
+    if source.spec is not None and dl.wave_tfms:
+        x = source.with_axes(source.spec(compose_tfms(x, dl.wave_tfms, split_idx=0 if dl.training else 1)))
+    if is_short and _drops_fill(dl):
+        x = x[..., : max(int(lens_after([source.spec], np.array([loaded.real]), 0)[0]), 1)]
+    return x
+
+
+def _with_real_lens(dl: WindowDL, x: Padded, real: Ints) -> Padded:
+    "Windows are filled before the padding transform sees them, so it takes each for whole."
+    if dl.source.fill == "repeat":
+        real = (real > 0) * dl.source.width
+    tfms = [dl.source.spec, *dl.after_item.fs]
+    whole, *lens = lens_after(tfms, np.array([dl.source.width, *real]), 0 if dl.training else 1).tolist()
+    seen = plain(x.lens)
+    return Padded.create(x.data, torch.where(seen == whole, torch.tensor(lens), seen), x.dim, x.side)
+
+
+def _measure_levels(dl: WindowDL) -> None:
+    "In the main process, since what a worker measures is lost with the epoch."
+
+    def measure(file: int) -> None:
+        with suppress(AudioFileError):  # reading its windows will name it
+            recording_level(dl.index.paths[file], dl.source.channel, True)
+
+    list(scan(len(dl.index.paths), measure, "recording {}".format, "Measuring levels"))
+
 # %% ../../nbs/audio/loader.ipynb #45d02cdd
 class WindowDL(SequenceDL):
     "A loader of the windows of recordings."
 
     per_dataset = ("cache",)
-    _ready: tuple[Any, dict[int, Loaded]] = (None, {})  # The scope of the batch at hand, and its windows by key
+    ever_moves = False
+    wave_tfms: tuple[Transform, ...] = ()  # The transforms that run before the spectrogram
 
     def __init__(
         self,
-        dataset: Any,  # Of recordings or of windows, from a `WindowBlock`
+        dataset: Datasets,  # Of recordings or of windows, from a `WindowBlock`
         bs: int = 64,  # Windows in a batch
         *,
-        cache: Any = None,  # A folder, `"memory"` or a `WindowCache`
+        cache: Cache = None,  # A folder, `"memory"` or a `WindowCache`
         random_offsets: bool = False,  # In training, move each window by up to half a hop, anew every epoch?
         max_per_file: int | None = None,  # In training, the most windows of one recording in an epoch
         balance: bool = False,  # In training, draw every class equally often?
@@ -66,10 +162,10 @@ class WindowDL(SequenceDL):
         self.index = self.once("index", lambda: WindowIndex(self.dataset.items))
         self.real_secs: dict[int, float] = self.once("real", dict)  # Of each window that was read and fell short
         self._named: set[str] = self.once("named", set)
-        self._caches_audio = self.once("moves", lambda: self._moves_windows)  # also while statistics are taken
+        self.ever_moves = self.once("moves", lambda: self.moves_windows)  # also while statistics are taken
         super().prepare_dataset()
         if self.balance and self.n and self.training and self.shuffle:
-            self._classes()
+            _classes(self)
         if self.origin == "test" and self.n > 1 and caller(Learner.predict) is not None:
             warnings.warn(
                 f"`predict` gives only the first of the {self.n} windows of {self.index.path(0)}. For all of them, use "
@@ -78,140 +174,88 @@ class WindowDL(SequenceDL):
             )
             self.n = 1
 
-    def describe(self, idx: Any) -> str:
-        return f"the window at sample {self.index.starts[idx]} of {self.index.path(idx)}"
+    def before_iter(self) -> None:
+        super().before_iter()
+        tfms = window_source(self.dataset).wave_tfms(self.after_item.fs, self.after_batch.fs)
+        is_training_set = self.training or self.viewing.peeking  # or else features can be cached in spite of them
+        self.wave_tfms = tuple(tfm for tfm in tfms if is_training_set or tfm.split_idx != 0)
+
+    def describe(self, idx: SupportsInt) -> str:
+        return f"the window at sample {self.index.starts[int(idx)]} of {self.index.path(int(idx))}"
 
     @property
     def in_memory(self) -> bool:
         return self.cache is not None and self.cache.folder is None
 
-    def _classes(self) -> tuple[Ints, NDArray]:
-        "The kind of each window, and for each kind which classes it has."
+    @property
+    def moves_windows(self) -> bool:
+        return self.random_offsets and self.training
 
-        def work() -> tuple[Ints, NDArray]:
-            kinds, examples = self.index.label_kinds(self.dataset.items)
-            labels, vocab = self.dataset.tls[-1], getattr(self.dataset.tls[-1], "vocab", None)
-            if vocab is None:
-                raise ValueError("`balance=True` needs classes, and these targets have no vocabulary. Leave it out.")
-            targets = [plain(labels[at]).numpy() for at in examples.tolist()]
-            return kinds, np.stack([y > 0 if y.ndim else np.arange(len(vocab)) == y for y in targets])
+    @property
+    def reader(self) -> LoadWindow:
+        "The source, without its spectrogram if transforms must see the waveform first."
+        return self.source.first_stage() if self.wave_tfms else self.source
 
-        return self.once("classes", work)
-
-    def plan(self, epoch: int) -> Any:
+    def plan(self, epoch: int) -> Batches:
         if not (self.shuffle and self.training and (self.balance or self.max_per_file)):
             return super().plan(epoch)
         order = np.arange(self.n)
         if self.max_per_file:
             order = order[self.index.in_turn(self.max_per_file, epoch, self.random())[: self.n]]
         if self.balance:
-            kinds, classes = self._classes()
+            kinds, classes = _classes(self)
             order = draw_evenly(order, balance_weights(kinds[order], classes), self.random(epoch, 1))
         spare = len(order) % self.bs if self.drop_last and len(order) > self.bs else 0
         return Plan.chunked(self.random(epoch).permutation(order)[spare:], self.bs)
 
-    def _load(self, idxs: Ints, shifts: NDArray | None = None) -> list[Loaded]:
-        "Those windows, read recording by recording. `shifts` in [0, 1) run from the earliest start to the latest."
-        index, loaded, on_error = self.index, dict[int, Loaded](), self.on_error or self.source.on_error
-        starts, frames, files = index.starts[idxs], index.frames[idxs], index.files[idxs]
-        for file in np.unique(files).tolist():
-            rows, path = np.flatnonzero(files == file), index.paths[file]
-            if shifts is not None:
-                try:
-                    starts[rows], frames[rows] = index.shifted(
-                        idxs[rows], shifts[rows], read_header(path), self.source.grid
-                    )
-                except AudioFileError:
-                    starts[rows] = 0  # `load` names the file
-            rows = rows[np.argsort(starts[rows], kind="stable")]
-            as_audio = self.cache is None or self._caches_audio or self._moves_windows
-            siblings = None if as_audio else index.siblings(file)
-            loaded |= zip(
-                rows.tolist(), self.source.load(path, starts[rows], frames[rows], on_error, self.cache, siblings)
-            )
-        return [loaded[row] for row in range(len(idxs))]
+    def read_ahead(self, idxs: Ints) -> list[Loaded]:
+        loaded = _read_windows(self, idxs, item_uniforms("offset", len(idxs))[:, 0] if self.moves_windows else None)
+        self.scope.notes += _notes(idxs, loaded, self.cache)
+        return loaded
 
-    @property
-    def _moves_windows(self) -> bool:
-        return self.random_offsets and self.training
-
-    @property
-    def _drops_fill(self) -> bool:
-        "A crop or a stretch must see only the recording, so a short window is then padded with the batch instead."
-        augments = any(hasattr(tfm, "out_lens") and tfm.split_idx == 0 for tfm in self.after_item.fs)
-        return augments and self.training and self.source.fill != "repeat"
-
-    def create_item(self, idx: int | None) -> Any:
-        idx, (scope, ready) = idx or 0, self._ready
-        loaded = (
-            ready[int(self.scope.keys)]
-            if ready and scope is DrawScope.current.get()
-            else self._load(np.array([idx]))[0]
-        )
+    def create_item(self, idx: int | None) -> tuple:
+        idx = idx or 0
+        loaded = self.ahead_of(idx) or _read_windows(self, np.array([idx]))[0]
         row = self.dataset.items.iloc[idx] if len(self.dataset.tls) > 1 else None
-        x = self.source.typed(loaded.values)
-        if self._drops_fill and loaded.real < self.source.width:
-            x = x[..., : max(int(lens_after([self.source.spec], np.array([loaded.real]), 0)[0]), 1)]
-        return (x, *(field.tfms(row) for field in self.dataset.tls[1:]))
+        return (_as_input(self, loaded), *(field.tfms(row) for field in self.dataset.tls[1:]))
 
-    def fetch(self, idxs: Ints) -> Any:
-        loaded = self._load(idxs, item_uniforms("offset", len(idxs))[:, 0] if self._moves_windows else None)
-        ready = dict(zip(self.scope.keys.tolist(), loaded))
-        self._ready = self.scope, ready
-        try:
-            batch = super().fetch(idxs)
-            real = np.array([ready[key].real for key in self.scope.keys.tolist()])
-        finally:
-            del self._ready
-        if batch is None:
-            return None
-        if isinstance(batch[0], Padded) and not self._drops_fill:
-            batch = (self._with_real_lens(batch[0], real), *batch[1:])
-        # A worker cannot warn just once, so what went wrong travels to the main process with the batch
-        problems = [(idx, one.real, one.problem) for idx, one in zip(idxs.tolist(), loaded) if one.problem]
-        return {"batch": batch, "problems": problems, "cache": self.cache and self.cache.trouble}
+    def fetch(self, idxs: Ints) -> tuple | None:
+        if (batch := super().fetch(idxs)) is None or not isinstance(batch[0], Padded) or _drops_fill(self):
+            return batch
+        real = np.array([self.scope.ahead[key].real for key in np.ravel(self.scope.keys).tolist()])
+        return (_with_real_lens(self, batch[0], real), *batch[1:])
 
-    def _with_real_lens(self, x: Padded, real: Ints) -> Padded:
-        "Windows are filled before the padding transform sees them, so it takes each for whole."
-        if self.source.fill == "repeat":
-            real = (real > 0) * self.source.width
-        tfms = [self.source.spec, *self.after_item.fs]
-        whole, *lens = lens_after(tfms, np.array([self.source.width, *real]), 0 if self.training else 1).tolist()
-        seen = plain(x.lens)
-        return Padded.create(x.data, torch.where(seen == whole, torch.tensor(lens), seen), x.dim, x.side)
+    def take_notes(self, notes: Sequence[_Note]) -> None:
+        for note in notes:
+            if note.window is not None:
+                self.real_secs[note.window] = note.real / self.source.sr
+            if note.topic not in self._named:
+                self._named.add(note.topic)
+                warnings.warn(note.message, stacklevel=2)
 
-    def _finish(self, fetched: Any, keys: Ints, epoch: int) -> Any:
-        for idx, real, problem in fetched["problems"]:
-            self.real_secs[idx] = real / self.source.sr
-            self._warn_once(problem)
-        self._warn_of_cache(fetched["cache"])
-        return super()._finish(fetched["batch"], keys, epoch)
-
-    def _warn_of_cache(self, trouble: str | None) -> None:
-        if trouble:
-            self._warn_once(f"{trouble} The other recordings are read without it.")
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._named:
-            self._named.add(message)
-            warnings.warn(message, stacklevel=2)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.in_memory and self.fake_l.num_workers and self.n:
-            self.once(("filled", self.cache, self._moves_windows), self.fill_cache)
+    def __iter__(self) -> Iterator:
+        if self.fake_l.num_workers and self.n:
+            self.before_iter()
+            if self.in_memory:
+                self.once(("filled", self.cache, self.moves_windows, bool(self.wave_tfms)), self.fill_cache)
+            elif self.source.level_db is not None and self.cache is None:
+                self.once("levels", lambda: _measure_levels(self))
         return super().__iter__()
 
     def fill_cache(self) -> None:
         "Decode every recording into the cache now, rather than during the first epoch."
         if self.cache is None:
             raise ValueError('This loader has no cache to fill. Give it a folder or "memory" as `cache=`.')
+        self.before_iter()
         firsts = np.unique(self.index.files, return_index=True)[1]
-        for _ in scan(
-            len(firsts), lambda at: self._load(firsts[[at]]), lambda at: self.describe(firsts[at]), "Caching"
-        ):
-            self._warn_of_cache(self.cache.trouble)
 
-    def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
+        def fill(at: int) -> list[_Note]:
+            return _notes(firsts[[at]], _read_windows(self, firsts[[at]]), self.cache)
+
+        for notes in scan(len(firsts), fill, lambda at: self.describe(firsts[at]), "Caching"):
+            self.take_notes(notes)
+
+    def new(self, dataset: Datasets | None = None, cls: type | None = None, **kwargs: Any) -> Any:
         if not isinstance(clone := super().new(dataset, cls, **kwargs), WindowDL) or clone.origin != "split":
             return clone
         clone._named = clone._memo["named"] = self._named
@@ -231,12 +275,27 @@ def WindowBlock(
     sr: int | None = None,  # Resample to this rate; `None` is that of `spec`, or else of most training files
     spec: MelSpec | None = None,  # Give spectrograms `(1, n_mels, frames)`, rather than waveforms `(1, time)`
     tail: str = "pad",  # What to do at the end of a file: see `audio_windows`
+    min_tail_secs: float = 0.0,  # A shorter end of a file gets no window of its own
     fill: str = "zeros",  # Or `"repeat"`: what fills a window that the recording does not
+    channel: int | None = None,  # Take this channel; `None` averages them
+    level_db: float | None = None,  # Scale each recording as a whole to this level, such as -25 dB below full scale
     on_error: str = "skip",  # For empty and unreadable files: `"skip"` with a warning, or `"raise"`
     verify: bool = False,  # Decode every file first, to find those that end before their header says?
-    cache: Any = None,  # A folder, `"memory"` or a `WindowCache`
+    cache: Cache = None,  # A folder, `"memory"` or a `WindowCache`
 ) -> TransformBlock:
     "A `TransformBlock` for paths of recordings, or for rows of `audio_windows`. It must be the first block."
-    load = LoadWindow(secs, hop_secs, sr=sr, spec=spec, tail=tail, fill=fill, on_error=on_error, verify=verify)
+    load = LoadWindow(
+        secs,
+        hop_secs,
+        sr=sr,
+        spec=spec,
+        tail=tail,
+        min_tail_secs=min_tail_secs,
+        fill=fill,
+        channel=channel,
+        level_db=level_db,
+        on_error=on_error,
+        verify=verify,
+    )
     settings = {"before_batch": ShapeFields(), "cache": as_cache(cache)}
     return TransformBlock(type_tfms=load, dl_type=WindowDL, dls_kwargs=settings)

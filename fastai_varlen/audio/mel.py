@@ -5,18 +5,22 @@
 # %% ../../nbs/audio/mel.ipynb #46dc894e
 from __future__ import annotations
 
+import itertools
+import warnings
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from fastai.data.core import TfmdDL
 from fasttransform import Transform
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from .core import TensorAudio, TensorMel
 from ..base.checks import check_count
+from ..base.protocols import NeedsLens
 from ..batch.core import Padded, TensorSeq, TensorSteps, lens_to_mask, plain
 from ..batch.samples import fields_of, like_sample
 from ..items.datasets import field_lists
@@ -25,36 +29,93 @@ from ..items.sources import source_of
 # %% auto #0
 __all__ = ['MelSpec']
 
-# %% ../../nbs/audio/mel.ipynb #cd17dc5a
+# %% ../../nbs/audio/mel.ipynb #110f2cf1
+Lens = TypeVar("Lens", Tensor, NDArray)
 _MIN_POWER = 1e-10  # Silence is -100 dB
 _CPU_ELEMENTS = 2**17  # Transforming this many at a time keeps them in the CPU's cache
 _LOG_STEP = np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is mel 15, and logarithmic above
 
 
-def _to_mel(hz: Any) -> NDArray:
+def _to_mel(hz: float | NDArray) -> NDArray:
     return np.where(hz < 1000, hz * 0.015, 15 + np.log(np.maximum(hz, 1000) / 1000) / _LOG_STEP)
 
 
-@lru_cache(16)
-def _weights(sr: int, n_fft: int, n_mels: int, f_min: float, f_max: float, device: Any) -> tuple[Tensor, Tensor]:
-    "The window, and the filters `(n_mels, bins)`."
+def _band_edges(n_mels: int, f_min: float, f_max: float) -> NDArray:
+    "In Hz. A band rises from one edge to the next, and falls to the one after."
     mels = np.linspace(_to_mel(f_min), _to_mel(f_max), n_mels + 2)
-    edges = np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * _LOG_STEP))
-    bins = np.fft.rfftfreq(n_fft, 1 / sr)
+    return np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * _LOG_STEP))
+
+
+def _warn_of_empty_bands(sr: int, n_fft: int, edges: NDArray) -> None:
+    def empty(n_fft: int) -> int:
+        places = edges * n_fft / sr
+        return int((np.floor(places[:-2]) + 1 >= places[2:]).sum())
+
+    if count := empty(n_fft):
+        enough = next(2**power for power in itertools.count(n_fft.bit_length()) if not empty(2**power))
+        warnings.warn(
+            f"{count} of the {len(edges) - 2} mel bands fall between two frequency bins at `n_fft={n_fft}`, and are "
+            f"always empty. Pass `n_fft={enough}`, or fewer `n_mels`.",
+            stacklevel=4,
+        )
+
+
+@lru_cache(16)
+def _weights(
+    sr: int, n_fft: int, n_mels: int, f_min: float, f_max: float, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    "The window, and the filters `(n_mels, bins)`."
+    edges, bins = _band_edges(n_mels, f_min, f_max), np.fft.rfftfreq(n_fft, 1 / sr)
     filters = [np.interp(bins, edges[at : at + 3], [0, 2 / (edges[at + 2] - edges[at]), 0]) for at in range(n_mels)]
     with torch.inference_mode(False):
         return torch.hann_window(n_fft, device=device), torch.from_numpy(np.array(filters, np.float32)).to(device)
+
+
+def _decibels(spec: MelSpec, x: Tensor) -> Tensor:
+    frames = int(_frames(spec, np.asarray(x.shape[-1])))
+    out = x.new_empty(*x.shape[:-1], spec.n_mels, frames)
+    if not out.numel():
+        return out
+    window, filters = _weights(spec.sr, spec.n_fft, spec.n_mels, spec.f_min, spec.f_max, x.device)
+    x = F.pad(x, (0, spec.n_fft - x.shape[-1])) if x.shape[-1] < spec.n_fft else x
+    cut = x.reshape(-1, x.shape[-1]).unfold(1, spec.n_fft, spec.hop_length)
+    step = max((_CPU_ELEMENTS if x.is_cpu else 2**26) // spec.n_fft, 1)
+    rows, flat = max(step // frames, 1), out.view(-1, spec.n_mels, frames)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        for row in range(0, len(cut), rows):
+            for at in range(0, frames, step):
+                squares = torch.view_as_real(torch.fft.rfft(cut[row : row + rows, at : at + step] * window)) ** 2
+                flat[row : row + rows, :, at : at + step] = filters @ (squares[..., 0] + squares[..., 1]).mT
+    return out.clamp_(min=_MIN_POWER).log10_().mul_(10)
+
+
+def _frames(spec: MelSpec, lens: Lens) -> Lens:
+    return ((lens - spec.n_fft).clip(0) // spec.hop_length + 1) * (lens > 0)
+
+
+def _floored(mel: Tensor, real: Tensor, top_db: float | None) -> Tensor:
+    if top_db is None or not mel.numel():
+        return mel
+    return torch.maximum(mel, real.amax((-2, -1), keepdim=True) - top_db)
+
+
+def _resized(mel: Tensor, size: tuple[int, int] | None) -> Tensor:
+    if size is None:
+        return mel
+    if not mel.numel():
+        return mel.new_empty(*mel.shape[:-2], size[0], size[1] if mel.shape[-1] else 0)
+    images = F.interpolate(mel.reshape(-1, 1, *mel.shape[-2:]), size, mode="bilinear", antialias=True)
+    return images.reshape(*mel.shape[:-2], *size)
 
 
 def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack([row.roll(shift, -1) for row, shift in zip(x, shifts.tolist())])
 
 # %% ../../nbs/audio/mel.ipynb #95f6e904
-class MelSpec(Transform):
+class MelSpec(NeedsLens, Transform):
     "Turn waveforms `(..., time)` into mel spectrograms `(..., n_mels, frames)`, in dB."
 
-    needs_lens = True  # In a batch, padding must not move an item's floor
-    cacheable = True
+    cacheable = True  # It is `Cacheable`
 
     def __init__(
         self,
@@ -81,14 +142,12 @@ class MelSpec(Transform):
                 check_count("size", side)
         self.sr, self.n_fft, self.hop_length, self.n_mels = int(sr), int(n_fft), int(hop_length), int(n_mels)
         self.top_db, self.f_min, self.f_max, self.size = top_db, f_min, f_max, size
-
-    def _frames(self, lens: Any) -> Any:
-        return ((lens - self.n_fft).clip(0) // self.hop_length + 1) * (lens > 0)
+        _warn_of_empty_bands(self.sr, self.n_fft, _band_edges(self.n_mels, f_min, f_max))
 
     def out_lens(self, lens: Any) -> Any:
         "The frames that waveforms of these lengths give."
         lens = lens if isinstance(lens, Tensor) else np.asarray(lens)
-        return self._frames(lens) if self.size is None else (lens > 0) * self.size[1]
+        return _frames(self, lens) if self.size is None else (lens > 0) * self.size[1]
 
     def __call__(self, x: Any, split_idx: int | None = None) -> Any:
         if self.split_idx not in (None, split_idx):
@@ -101,7 +160,7 @@ class MelSpec(Transform):
             fields[at] = self._of_padded(fields[at]) if isinstance(fields[at], Padded) else self._of(fields[at])
         return like_sample(x, fields)
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
         # A batch does not know its rate, so ask the block
         for source in map(source_of, field_lists(getattr(items, "dataset", None))):
             self._check_rate(getattr(source, "sr", None))
@@ -116,7 +175,7 @@ class MelSpec(Transform):
         if sr not in (None, self.sr):
             raise ValueError(f"`MelSpec({self.sr})` got audio at {sr} Hz. Read it with `sr={self.sr}`.")
 
-    def _checked(self, x: Any) -> Tensor:
+    def _checked(self, x: Tensor | ArrayLike) -> Tensor:
         if isinstance(x, TensorMel):
             raise TypeError("`MelSpec` got a spectrogram. Give it once: as `spec=`, or as an item or batch transform.")
         self._check_rate(getattr(x, "sr", None))
@@ -125,45 +184,15 @@ class MelSpec(Transform):
             raise TypeError(f"`MelSpec` takes floats `(..., time)`, not {x.dtype} of shape {tuple(x.shape)}.")
         return x.float()
 
-    def _decibels(self, x: Tensor) -> Tensor:
-        frames = int(self._frames(np.asarray(x.shape[-1])))
-        out = x.new_empty(*x.shape[:-1], self.n_mels, frames)
-        if not out.numel():
-            return out
-        window, filters = _weights(self.sr, self.n_fft, self.n_mels, self.f_min, self.f_max, x.device)
-        x = F.pad(x, (0, self.n_fft - x.shape[-1])) if x.shape[-1] < self.n_fft else x
-        cut = x.reshape(-1, x.shape[-1]).unfold(1, self.n_fft, self.hop_length)
-        step = max((_CPU_ELEMENTS if x.is_cpu else 2**26) // self.n_fft, 1)
-        rows, flat = max(step // frames, 1), out.view(-1, self.n_mels, frames)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            for row in range(0, len(cut), rows):
-                for at in range(0, frames, step):
-                    squares = torch.view_as_real(torch.fft.rfft(cut[row : row + rows, at : at + step] * window)) ** 2
-                    flat[row : row + rows, :, at : at + step] = filters @ (squares[..., 0] + squares[..., 1]).mT
-        return out.clamp_(min=_MIN_POWER).log10_().mul_(10)
-
-    def _floored(self, mel: Tensor, real: Tensor) -> Tensor:
-        if self.top_db is None or not mel.numel():
-            return mel
-        return torch.maximum(mel, real.amax((-2, -1), keepdim=True) - self.top_db)
-
-    def _resized(self, mel: Tensor) -> Tensor:
-        if self.size is None:
-            return mel
-        if not mel.numel():
-            return mel.new_empty(*mel.shape[:-2], self.size[0], self.size[1] if mel.shape[-1] else 0)
-        images = F.interpolate(mel.reshape(-1, 1, *mel.shape[-2:]), self.size, mode="bilinear", antialias=True)
-        return images.reshape(*mel.shape[:-2], *self.size)
-
     def typed(self, mel: Tensor) -> TensorMel:
         "`mel` as a `TensorMel` that knows its axes."
         typed = mel.as_subclass(TensorMel)
         typed.spec = self
         return typed
 
-    def _of(self, x: Any) -> TensorMel:
-        mel = self._decibels(self._checked(x))
-        return self.typed(self._resized(self._floored(mel, mel)))
+    def _of(self, x: Tensor | ArrayLike) -> TensorMel:
+        mel = _decibels(self, self._checked(x))
+        return self.typed(_resized(_floored(mel, mel, self.top_db), self.size))
 
     def _of_padded(self, batch: Padded) -> Padded:
         x, lens = self._checked(batch.data), plain(batch.lens)
@@ -171,16 +200,15 @@ class MelSpec(Transform):
             raise ValueError(f"`MelSpec` needs time on the last axis, and this batch has it on axis {batch.dim}.")
         if batch.side == "left":
             x = _rolled(x, lens)
-        frames, shape = self._frames(lens), (len(x), *[1] * (x.ndim - 2), -1)
+        frames, shape = _frames(self, lens), (len(x), *[1] * (x.ndim - 2), -1)
         if (lens < self.n_fft).any():  # their one frame reaches into the padding
             steps = torch.arange(x.shape[-1], device=x.device)
             x = x.masked_fill(((steps >= lens[:, None]) & (steps < self.n_fft)).view(shape), 0)
-        mel = self._decibels(x)
-        mel = self._floored(
-            mel, mel.masked_fill(~lens_to_mask(frames, mel.shape[-1]).view(1, *shape).movedim(0, -2), -100)
-        )
+        mel = _decibels(self, x)
+        is_real = lens_to_mask(frames, mel.shape[-1]).view(1, *shape).movedim(0, -2)
+        mel = _floored(mel, mel.masked_fill(~is_real, -100), self.top_db)  # padding must not move an item's floor
         if self.size is not None:
-            mel = torch.stack([self._resized(row[..., : max(n, 1)]) for row, n in zip(mel, frames.tolist())])
+            mel = torch.stack([_resized(row[..., : max(n, 1)], self.size) for row, n in zip(mel, frames.tolist())])
         elif batch.side == "left":
             mel = _rolled(mel, -frames)
         return Padded.create(self.typed(mel), self.out_lens(lens), -1, batch.side)

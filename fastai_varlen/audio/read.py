@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections import deque
 from collections.abc import Iterator
 from numbers import Real
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import soxr
@@ -29,8 +30,13 @@ _MARGIN = 512  # Samples at the lower of two rates, within which the resampler's
 _MAX_UPSAMPLING = 1000
 _MAX_GAIN = 1000  # Levelling leaves a recording of nothing but hiss quiet
 Count = TypeVar("Count", int, Ints)
-CANCELS = "The channels of {} are in opposite phase, so their average is nearly silent. Pick one, as with `channel=0`."
-HAS_GAPS = "{} is damaged in places, which are read as silence."
+
+
+class Fault(NamedTuple):
+    "Something wrong with a recording that could be read all the same."
+
+    message: str
+    cancels: bool = False  # One recorder leaves many files with this fault, so a loader tells of the first alone
 
 
 def at_rate(samples: Count, old: int, new: int) -> Count:
@@ -53,16 +59,24 @@ def check_channel(path: FilePath, channels: int, channel: int | None) -> None:
 
 
 class Mix:
-    "Makes one channel of each block, and notices if averaging cancels them."
+    "Makes one channel of each block, notices if averaging cancels them, and can measure the level."
 
-    def __init__(self, channel: int | None = None):
-        self.channel, self.apart, self.together = channel, 0.0, 0.0
+    def __init__(self, channel: int | None = None, mono: bool = True, measures: bool = False):
+        self.channel, self.mono, self.measures = channel, mono or channel is not None, measures
+        self.apart = self.together = self.count = self.total = self.squares = 0.0
 
     def __call__(self, samples: Samples) -> Samples:
         if self.channel is not None:
-            return samples[self.channel, None]
-        if len(samples) == 1:
-            return samples
+            samples = samples[self.channel, None]
+        elif self.mono and len(samples) > 1:
+            samples = self._averaged(samples)
+        if self.measures:
+            values = samples.astype(np.float64).ravel()
+            self.count, self.total = self.count + values.size, self.total + float(values.sum())
+            self.squares += float(values @ values)
+        return samples
+
+    def _averaged(self, samples: Samples) -> Samples:
         total = samples[0] + samples[1]  # many times faster than `mean` across interleaved channels
         for channel in samples[2:]:
             total += channel
@@ -76,25 +90,30 @@ class Mix:
         "Unrelated channels have as much energy together as apart."
         return self.apart > 1e-3 and self.together < 0.1 * self.apart
 
+    @property
+    def level(self) -> float:
+        "The root mean square of all so far, about its mean."
+        return math.sqrt(max(self.squares / self.count - (self.total / self.count) ** 2, 0)) if self.count else 0.0
 
-def _resampled(audio: Decoder, sr: int, mix: Mix | None, frames: int | None) -> Iterator[Samples]:
+
+def _resampled(audio: Decoder, sr: int, mix: Mix, frames: int | None) -> Iterator[Samples]:
     "The next `frames` samples of `audio`, or all, in bounded blocks at the rate `sr`."
-    blocks = audio.blocks(frames) if mix is None else map(mix, audio.blocks(frames))
+    blocks = map(mix, audio.blocks(frames))
     if sr == audio.sr:
         yield from blocks
         return
     if sr > _MAX_UPSAMPLING * audio.sr:
         raise AudioFileError(audio.path, f"its header claims an absurd rate, {audio.sr} Hz")
-    channels = 1 if mix else audio.channels
+    channels = 1 if mix.mono else audio.channels
     resampler = soxr.ResampleStream(audio.sr, sr, channels)
     for block in blocks:
         yield resampler.resample_chunk(np.ascontiguousarray(block.T)).T
     yield resampler.resample_chunk(np.empty((0, channels), np.float32), last=True).T
 
 
-def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mix: Mix | None) -> Iterator[Samples]:
+def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mix: Mix) -> Iterator[Samples]:
     "Up to `count` samples from `first` on, both counted at the rate `sr`, in bounded blocks."
-    check_channel(audio.path, audio.channels, mix.channel if mix else None)
+    check_channel(audio.path, audio.channels, mix.channel)
     start, margin = first, 0
     if sr != audio.sr:
         margin = _MARGIN * math.ceil(audio.sr / sr)
@@ -110,21 +129,44 @@ def span_blocks(audio: Decoder, sr: int, first: int, count: int | None, mix: Mix
 
 @per_file
 def recording_level(path: str, channel: int | None, mono: bool) -> float:
-    "The root mean square of a whole recording, about its mean."
-    count, total, squares = 0, 0.0, 0.0
+    "The level of a whole recording."
     with Decoder(path) as audio:
-        for block in span_blocks(audio, audio.sr, 0, None, Mix(channel) if mono else None):
-            values = block.astype(np.float64).ravel()
-            count, total, squares = count + values.size, total + values.sum(), squares + float(values @ values)
-    return math.sqrt(max(squares / count - (total / count) ** 2, 0)) if count else 0.0
+        deque(span_blocks(audio, audio.sr, 0, None, mix := Mix(channel, mono, measures=True)), maxlen=0)
+    return mix.level
 
 
 def gain_to(level_db: float, level: float) -> np.float32:
     return np.float32(min(10 ** (level_db / 20) / level, _MAX_GAIN) if level else 1)
 
 
-def ends_early(audio: Decoder) -> bool:
-    return audio.ended and audio.knows_length and 0 < audio.at < audio.frames
+def faults_of(path: FilePath, audio: Decoder, mix: Mix) -> list[Fault]:
+    "What has shown in the samples that were read."
+    faults = [Fault(f"{path} is damaged in places, which are read as silence.")] if audio.file.damaged else []
+    way_out = "Pick one, as with `channel=0`. Other files of that recorder may be so too."
+    cancels = Fault(f"The channels of {path} are in opposite phase, so their average is nearly silent. {way_out}", True)
+    return [*faults, cancels] if mix.cancels else faults
+
+
+def read_part(
+    path: FilePath, sr: int | None, start: int, frames: int | None, mix: Mix, level_db: float | None
+) -> tuple[TensorAudio, list[Fault]]:
+    mix.measures = level_db is not None and not start and frames is None
+    with Decoder(path) as audio:
+        if start > audio.frames:
+            raise ValueError(f"`start={start}` is past the end of {path}, which has {audio.frames} samples.")
+        sr = int(sr or audio.sr)
+        count = None if frames is None else at_rate(int(frames), audio.sr, sr)
+        blocks = list(span_blocks(audio, sr, at_rate(start, audio.sr, sr), count, mix))
+        samples, faults = joined(blocks, 1 if mix.mono else audio.channels), faults_of(path, audio, mix)
+        if audio.ended and audio.knows_length and 0 < audio.at < audio.frames:
+            faults.append(Fault(f"{path} ends before the {audio.frames} samples that its header claims."))
+        elif audio.at == audio.frames and audio.file.cut_short:
+            faults.append(Fault(f"{path} holds only {audio.at / audio.sr:g} s, which is less than its header says."))
+    if level_db is not None:
+        samples = samples * gain_to(
+            level_db, mix.level if mix.measures else recording_level(path, mix.channel, mix.mono)
+        )
+    return as_audio(samples, sr), faults
 
 
 def as_audio(samples: Samples, sr: int) -> TensorAudio:
@@ -148,23 +190,7 @@ def read_audio(
         if value is not None:
             check_count(name, value, least)
     check_mix(channel, level_db)
-    mix = Mix(channel) if mono or channel is not None else None
-    with Decoder(path) as audio:
-        if start > audio.frames:
-            raise ValueError(f"`start={start}` is past the end of {path}, which has {audio.frames} samples.")
-        sr = int(sr or audio.sr)
-        count = None if frames is None else at_rate(int(frames), audio.sr, sr)
-        samples = joined(
-            list(span_blocks(audio, sr, at_rate(int(start), audio.sr, sr), count, mix)), 1 if mix else audio.channels
-        )
-        if ends_early(audio):
-            warnings.warn(f"{path} ends before the {audio.frames} samples that its header claims.", stacklevel=2)
-        elif audio.file.damaged:
-            warnings.warn(HAS_GAPS.format(path), stacklevel=2)
-        elif audio.at == audio.frames and audio.file.cut_short:
-            warnings.warn(f"{path} ends before its header says, after {audio.at / audio.sr:g} s.", stacklevel=2)
-    if mix and mix.cancels:
-        warnings.warn(CANCELS.format(path), stacklevel=2)
-    if level_db is not None:
-        samples = samples * gain_to(level_db, recording_level(path, channel, mix is not None))
-    return as_audio(samples, sr)
+    audio, faults = read_part(path, sr, int(start), frames, Mix(channel, mono), level_db)
+    for fault in faults:
+        warnings.warn(fault.message, stacklevel=2)
+    return audio

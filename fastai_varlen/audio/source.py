@@ -17,35 +17,52 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from fastai.data.core import TfmdLists
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .block import AudioSource, usual_rate
 from .cache import Entry, Row, WindowCache
+from .core import TensorMel
 from .decoder import Decoder
 from .files import read_header
 from .mel import MelSpec
-from .paths import AudioFileError, Samples
-from .read import Mix, as_audio, at_rate, span_blocks
+from .paths import AudioFileError, FilePath, Samples
+from fastai_varlen.audio.read import (
+    Fault,
+    Mix,
+    as_audio,
+    at_rate,
+    check_channel,
+    faults_of,
+    gain_to,
+    recording_level,
+    span_blocks,
+)
 from .windows import Grid, is_windows
 from ..base.checks import Ints, check_choice
+from ..base.limits import size_limits
+from ..batch.core import Padded
+from ..batch.dicts import DictBatch
 from ..batch.rows import Rows
 from ..tfms.pad import RepeatPad
 
 # %% auto #0
 __all__ = ['LoadWindow']
 
-# %% ../../nbs/audio/source.ipynb #66a980b1
+# %% ../../nbs/audio/source.ipynb #8d33955d
 _CHUNK = 2**14  # Samples in a row of cached audio
 
 
 class Loaded(NamedTuple):
     values: Samples  # Of the whole window, padding included
     real: int  # Samples that came from the recording, at the loader's rate
-    problem: str | None = None
+    problem: str | None = None  # Why that is fewer than the index says
+    faults: tuple[Fault, ...] = ()
 
 
 class _MappedRows(Rows):
-    def new_batch(self, widths: Sequence[int]) -> Any:
+    def new_batch(self, widths: Sequence[int]) -> NDArray | Tensor:
         "Memory straight from the system. On the heap, batches this large leave holes that raise the peak at random."
         first = self.arrays[0]
         if not isinstance(first, np.ndarray) or not first.size:
@@ -60,24 +77,89 @@ class _MappedRows(Rows):
 class StackWindows(RepeatPad):
     "Windows come filled. As a `RepeatPad`, this has `SeqNormalize` scale the fill too, and refills a cropped window."
 
-    def shape(self, values: Any, *args: Any, **kwargs: Any) -> Any:
+    def shape(self, values: Sequence | Rows, *args: Any, **kwargs: Any) -> Tensor | Padded | DictBatch:
         rows = Rows.of(values, self.dim)
         return super().shape(_MappedRows(rows.arrays, rows.lens, rows.axes, rows.dtype), *args, **kwargs)
 
 
-def cut_spans(path: Any, sr: int, firsts: Ints, counts: Ints) -> Iterator[Samples]:
-    "The mono samples of each span. `firsts` rise, and spans that touch are decoded in one pass."
-    ends = np.maximum.accumulate(firsts + counts)
-    bounds = [0, *(np.flatnonzero(firsts[1:] > ends[:-1] + sr // 2) + 1).tolist(), len(firsts)]
-    for run in map(slice, bounds, bounds[1:]):
-        with Decoder(path) as audio:
-            held, base = np.empty(0, np.float32), int(firsts[run.start])
-            blocks = span_blocks(audio, sr, base, int(ends[run.stop - 1]) - base, Mix())
-            for first, count in zip(firsts[run].tolist(), counts[run].tolist()):
-                while base + len(held) < first + count and (block := next(blocks, None)) is not None:
-                    used = min(first - base, len(held))
-                    held, base = np.concatenate([held[used:], block[0]]), base + used
-                yield held[first - base :][:count]
+class _Cutter:
+    "Cuts windows from one recording, through a cache or directly, and notes its faults."
+
+    def __init__(self, source: LoadWindow, path: FilePath):
+        self.source, self.path, self.header, self.faults = source, path, read_header(path), list[Fault]()
+        if not self.header.sr:
+            raise AudioFileError(path, "it is empty")
+        check_channel(path, self.header.channels, source.channel)
+        self.mixing = () if source.channel is None and source.level_db is None else (source.channel, source.level_db)
+
+    def spans(self, starts: Ints, frames: Ints) -> tuple[Ints, Ints]:
+        "The first sample and the count of each window, at the loader's rate."
+        grid, sr, width, rate = self.source.grid, self.source.sr, self.source.width, self.header.sr
+        if frames.max() > (full := grid.width(rate)):
+            raise ValueError(
+                f"A window of {self.path} lasts {frames.max() / rate:g} s, and this loader's last {grid.secs:g} s. "
+                "Give `audio_windows` and the block the same `secs`."
+            )
+        return at_rate(starts, rate, sr), np.where(frames == full, width, at_rate(frames, rate, sr).clip(1, width))
+
+    def samples(self, firsts: Ints, counts: Ints) -> Iterator[Samples]:
+        "The mono samples of each span. `firsts` rise, and spans that touch are decoded in one pass."
+        sr, channel, level_db = self.source.sr, self.source.channel, self.source.level_db
+        gain = None if level_db is None else gain_to(level_db, recording_level(self.path, channel, True))
+        ends = np.maximum.accumulate(firsts + counts)
+        bounds = [0, *(np.flatnonzero(firsts[1:] > ends[:-1] + sr // 2) + 1).tolist(), len(firsts)]
+        for run in map(slice, bounds, bounds[1:]):
+            with Decoder(self.path) as audio:
+                held, base = np.empty(0, np.float32), int(firsts[run.start])
+                blocks = span_blocks(audio, sr, base, int(ends[run.stop - 1]) - base, mix := Mix(channel))
+                for first, count in zip(firsts[run].tolist(), counts[run].tolist()):
+                    while base + len(held) < first + count and (block := next(blocks, None)) is not None:
+                        used = min(first - base, len(held))
+                        held, base = np.concatenate([held[used:], block[0]]), base + used
+                    span = held[first - base :][:count]
+                    yield span if gain is None else span * gain
+                self.faults += faults_of(self.path, audio, mix)
+
+    def windows(self, firsts: Ints, counts: Ints) -> Iterator[Loaded]:
+        return map(self.source.finish, self.samples(firsts, counts))
+
+    def cached_features(self, cache: WindowCache, starts: Ints, siblings: tuple[Ints, Ints]) -> list[Loaded] | None:
+        def build() -> Iterator[Row]:
+            return (window[:2] for window in self.windows(*self.spans(*siblings)))
+
+        source, which = self.source, (zlib.crc32(siblings[0].tobytes()), zlib.crc32(siblings[1].tobytes()))
+        settings = (repr(source.spec), source.width, float(source.grid.secs), source.fill, which, *self.mixing)
+        entry = Entry(self.path, settings, len(siblings[0]), math.prod(source.shape), build)
+        rows = cache.rows(entry, np.searchsorted(siblings[0], starts).tolist())
+        return rows and [Loaded(*row) for row in rows] or None
+
+    def cached_audio(self, cache: WindowCache, firsts: Ints, counts: Ints) -> list[Loaded] | None:
+        n_rows = at_rate(self.header.frames, self.header.sr, self.source.sr) // _CHUNK + 1
+
+        def build() -> Iterator[Row]:
+            chunks = self.samples(np.arange(n_rows) * _CHUNK, np.full(n_rows, _CHUNK))
+            return ((np.pad(chunk, (0, _CHUNK - len(chunk))), len(chunk)) for chunk in chunks)
+
+        entry, found = Entry(self.path, (self.source.sr, *self.mixing), n_rows, _CHUNK, build), []
+        for first, count in zip(firsts.tolist(), counts.tolist()):
+            rows = cache.rows(entry, range(first // _CHUNK, min((first + count - 1) // _CHUNK + 1, n_rows)))
+            if rows is None:
+                return None
+            samples = np.concatenate([np.empty(0, np.float32), *(values[:real] for values, real in rows)])
+            found.append(self.source.finish(samples[first % _CHUNK :][:count]))
+        return found
+
+    def with_faults(self, found: list[Loaded], counts: Ints) -> list[Loaded]:
+        sr, rate = self.source.sr, self.header.sr
+        rounding = 0 if rate == sr else math.ceil(sr / rate) + 1
+        problem = (
+            f"{self.path} ends before its header says, so its last windows are padded or silent. "
+            "`verify=True` finds such files beforehand."
+        )
+        return [
+            one._replace(problem=problem if one.real < count - rounding else None, faults=tuple(self.faults))
+            for one, count in zip(found, counts)
+        ]
 
 # %% ../../nbs/audio/source.ipynb #94e6d814
 class LoadWindow(AudioSource):
@@ -96,13 +178,17 @@ class LoadWindow(AudioSource):
         fill: str = "zeros",
         on_error: str = "skip",
         verify: bool = False,
+        min_tail_secs: float = 0.0,
+        channel: int | None = None,
+        level_db: float | None = None,
     ):
-        super().__init__(sr, spec, StackWindows())
+        super().__init__(sr, spec, StackWindows(), channel=channel, level_db=level_db)
         check_choice("fill", fill, ("zeros", "repeat"))
         check_choice("on_error", on_error, ("skip", "raise"))
-        self.grid, self.fill, self.on_error, self.verify = Grid(secs, hop_secs, tail), fill, on_error, verify
+        self.grid, self.fill = Grid(secs, hop_secs, tail, min_tail_secs), fill
+        self.on_error, self.verify = on_error, verify
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         train: Any = getattr(items, "train", ())
         if self.sr is None and len(train):
             self.sr = usual_rate(map(_rate_if_any, train.items["path"].unique() if is_windows(train.items) else train))
@@ -119,7 +205,7 @@ class LoadWindow(AudioSource):
             return (1, self.width)
         return (1, (self.spec.size or [self.spec.n_mels])[0], int(self.spec.out_lens(self.width)))
 
-    def __call__(self, window: Any, split_idx: int | None = None) -> Tensor:
+    def __call__(self, window: pd.Series | FilePath, split_idx: int | None = None) -> Tensor:
         if not is_windows(window):  # fastai tries a recording before the loader has cut it into windows
             first = pd.Series({"path": window, "start": 0, "frames": self.grid.width(rate := _rate_if_any(window))})
             return self.typed((self.load_row(first) if rate else self.finish(np.empty(0, np.float32))).values)
@@ -128,7 +214,7 @@ class LoadWindow(AudioSource):
             warnings.warn(loaded.problem, stacklevel=2)
         return self.typed(loaded.values)
 
-    def load_row(self, window: Any) -> Loaded:
+    def load_row(self, window: pd.Series) -> Loaded:
         return self.load(window["path"], np.array([window["start"]]), np.array([window["frames"]]), self.on_error)[0]
 
     def typed(self, values: Samples) -> Tensor:
@@ -137,94 +223,45 @@ class LoadWindow(AudioSource):
             as_audio(values, self.sr) if self.spec is None else self.spec.typed(torch.from_numpy(values))
         )
 
-    def with_axes(self, item: Any) -> Any:
-        if self.spec is not None and self.spec.size is not None:
+    def with_axes(self, item: Tensor) -> Tensor:
+        if isinstance(item, TensorMel) and self.spec is not None and self.spec.size is not None:
             item.secs = self.grid.secs
         return super().with_axes(item)
 
     def finish(self, samples: Samples) -> Loaded:
         "The window whose real part is `samples`."
-        real, repeats = len(samples), self.fill == "repeat" and len(samples)
-        wave = np.resize(samples, self.width) if repeats else np.pad(samples, (0, self.width - real))
+        real, repeats, width = len(samples), self.fill == "repeat" and len(samples), self.width
+        problem = "A window of `secs={:g}` would be nearly all padding. `secs` is in seconds.".format
+        size_limits.check("padding_bytes", 4 * (width - real), lambda: problem(self.grid.secs))
+        wave = np.resize(samples, width) if repeats else np.pad(samples, (0, width - real))
         return Loaded(wave if self.spec is None else self.spec(torch.from_numpy(wave)).numpy().ravel(), real)
 
     def load(
         self,
-        path: Any,
+        path: FilePath,
         starts: Ints,  # In rising order, at the file's own rate
         frames: Ints,
         on_error: str,
         cache: WindowCache | None = None,
-        siblings: tuple[Ints, Ints]
-        | None = None,  # All windows of the file, to cache their spectrograms, not its audio
+        siblings: tuple[Ints, Ints] | None = None,  # All windows of the file, to cache their features, not its audio
     ) -> list[Loaded]:
         "Some windows of one recording."
         try:
-            firsts, counts = self._spans(path, starts, frames)
-            found = None
+            cutter, found = _Cutter(self, path), None
+            firsts, counts = cutter.spans(starts, frames)
             if cache is not None and self.spec is not None and siblings is not None:
-                found = self._cached_features(cache, path, starts, siblings)
+                found = cutter.cached_features(cache, starts, siblings)
             elif cache is not None:
-                found = self._cached_audio(cache, path, firsts, counts)
-            found = found or [self.finish(samples) for samples in cut_spans(path, self.sr, firsts, counts)]
+                found = cutter.cached_audio(cache, firsts, counts)
+            return cutter.with_faults(found or list(cutter.windows(firsts, counts)), counts)
         except AudioFileError as error:
             if on_error == "raise":
                 raise
             problem = f"Cannot read {path}: {error.reason}. Its windows are silent there."
             return [self.finish(np.empty(0, np.float32))._replace(problem=problem) for _ in starts]
-        rate = read_header(path).sr
-        rounding = 0 if rate == self.sr else math.ceil(self.sr / rate) + 1
-        problem = (
-            f"{path} ends before its header says, so its last windows are padded or silent. "
-            "`verify=True` finds such files beforehand."
-        )
-        return [
-            one._replace(problem=problem) if one.real < count - rounding else one for one, count in zip(found, counts)
-        ]
-
-    def _spans(self, path: Any, starts: Ints, frames: Ints) -> tuple[Ints, Ints]:
-        "The first sample and the count of each window, at our rate."
-        if not (rate := read_header(path).sr):
-            raise AudioFileError(path, "it is empty")
-        if frames.max() > (full := self.grid.width(rate)):
-            raise ValueError(
-                f"A window of {path} lasts {frames.max() / rate:g} s, and this loader's last {self.grid.secs:g} s. "
-                "Give `audio_windows` and the block the same `secs`."
-            )
-        counts = np.where(frames == full, self.width, at_rate(frames, rate, self.sr).clip(1, self.width))
-        return at_rate(starts, rate, self.sr), counts
-
-    def _cached_features(
-        self, cache: WindowCache, path: Any, starts: Ints, siblings: tuple[Ints, Ints]
-    ) -> list[Loaded] | None:
-        def build() -> Iterator[Row]:
-            return (self.finish(samples)[:2] for samples in cut_spans(path, self.sr, *self._spans(path, *siblings)))
-
-        which = zlib.crc32(siblings[0].tobytes()), zlib.crc32(siblings[1].tobytes())
-        settings = (repr(self.spec), self.width, float(self.grid.secs), self.fill, which)
-        entry = Entry(path, settings, len(siblings[0]), math.prod(self.shape), build)
-        rows = cache.rows(entry, np.searchsorted(siblings[0], starts).tolist())
-        return rows and [Loaded(*row) for row in rows] or None
-
-    def _cached_audio(self, cache: WindowCache, path: Any, firsts: Ints, counts: Ints) -> list[Loaded] | None:
-        header = read_header(path)
-        n_rows = at_rate(header.frames, header.sr, self.sr) // _CHUNK + 1
-
-        def build() -> Iterator[Row]:
-            chunks = cut_spans(path, self.sr, np.arange(n_rows) * _CHUNK, np.full(n_rows, _CHUNK))
-            return ((np.pad(chunk, (0, _CHUNK - len(chunk))), len(chunk)) for chunk in chunks)
-
-        entry, found = Entry(path, (self.sr,), n_rows, _CHUNK, build), []
-        for first, count in zip(firsts.tolist(), counts.tolist()):
-            rows = cache.rows(entry, range(first // _CHUNK, min((first + count - 1) // _CHUNK + 1, n_rows)))
-            if rows is None:
-                return None
-            samples = np.concatenate([np.empty(0, np.float32), *(values[:real] for values, real in rows)])
-            found.append(self.finish(samples[first % _CHUNK :][:count]))
-        return found
 
 # %% ../../nbs/audio/source.ipynb #baa69212
-def _rate_if_any(path: Any) -> int:
+def _rate_if_any(path: FilePath) -> int:
     "0 for a bad file, which indexing names."
     try:
         return read_header(path).sr

@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from .files import AudioHeader
+from .paths import FilePath, KnownFacts
 from .windows import Grid
 from ..base.checks import Ints, as_lens
 
@@ -23,17 +23,18 @@ __all__ = ['WindowIndex']
 class WindowIndex:
     "A table of windows as arrays, which are far quicker to index."
 
-    def __init__(self, table: Any):
+    def __init__(self, table: pd.DataFrame):
         if not len(table):
             table = pd.DataFrame({name: np.arange(0) for name in ("path", "start", "frames")})
         self.files, paths = pd.factorize(table["path"])
         if (self.files < 0).any():
             raise ValueError(f"Window {self.files.argmin()} has no path. Leave it out.")
         self.paths = list(paths)
+        self._facts = KnownFacts(self.paths)  # spares a spawned worker from counting packets again
         self.starts, self.frames = as_lens(table["start"], "start"), as_lens(table["frames"], "frames")
         self.limits = [table[name].to_numpy() for name in ("min_start", "max_start") if name in table]
 
-    def path(self, idx: int) -> Any:
+    def path(self, idx: int) -> FilePath:
         return self.paths[self.files[idx]]
 
     @cached_property

@@ -25,8 +25,8 @@ __all__ = ['TwoStages', 'staged_columns']
 class TwoStages(Protocol):
     "A `SeqSource` whose work other transforms can get into."
 
-    def between(self, tfms: Iterable[Transform]) -> tuple[Transform, ...]:
-        "Those of a loader's transforms that must run between the stages."
+    def between(self, item_tfms: Iterable[Transform], batch_tfms: Iterable[Transform]) -> tuple[Transform, ...]:
+        "Those of a loader's transforms that must run between the stages, each for one item."
 
     def first_stage(self) -> SeqSource:
         "A source that only reads."
@@ -53,21 +53,24 @@ def _first_stage_of(field: TfmdLists, source: TwoStages) -> TfmdLists:
 # %% ../../nbs/items/stages.ipynb #49466732
 def staged_columns(
     dataset: Datasets,
-    tfms: Sequence[Transform],  # The loader's item and batch transforms
+    item_tfms: Sequence[Transform],  # The loader's
+    batch_tfms: Sequence[Transform],
     describe: Callable[[int], str],
 ) -> list[Column] | None:
-    "As `dataset_columns`, if some of `tfms` belong between the stages of a source. Otherwise `None`."
+    "As `dataset_columns`, if some transforms belong between the stages of a source. Otherwise `None`."
     fields = field_lists(dataset)
     staged = {
         at: source
         for at, source in enumerate(map(source_of, fields))
-        if isinstance(source, TwoStages) and source.between(tfms)
+        if isinstance(source, TwoStages) and source.between(item_tfms, batch_tfms)
     }
     if not staged or not len(dataset):
         return None
     firsts = [_first_stage_of(field, staged[at]) if at in staged else field for at, field in enumerate(fields)]
     columns = dataset_columns(Datasets(tls=firsts), describe)
     return [
-        _StagedColumn(column, fields[at], staged[at], staged[at].between(tfms)) if at in staged else column
+        _StagedColumn(column, fields[at], staged[at], staged[at].between(item_tfms, batch_tfms))
+        if at in staged
+        else column
         for at, column in enumerate(columns)
     ]

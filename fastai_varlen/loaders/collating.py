@@ -45,10 +45,9 @@ class CollatingDL(PlannedDL):
                 )
 
     def _choose_columns(self) -> None:
-        tfms = (*self.after_item.fs, *self.after_batch.fs)
-        staged = self.once(
-            ("staged", *map(id, tfms)), lambda: (tfms, staged_columns(self.dataset, tfms, self.describe))
-        )
+        tfms = tuple(self.after_item.fs), tuple(self.after_batch.fs)
+        key = ("staged", *(tuple(map(id, stage)) for stage in tfms))  # the value keeps them alive
+        staged = self.once(key, lambda: (tfms, staged_columns(self.dataset, *tfms, self.describe)))
         self.columns = staged[1] or self.once("columns", lambda: dataset_columns(self.dataset, self.describe))
 
     def before_iter(self) -> None:

@@ -37,7 +37,7 @@ class BatchScope(DrawScope):
 
     def __init__(self, seed: int, epoch: int, keys: Ints, describe: Callable[[int], str]):
         super().__init__(seed, epoch, keys, describe)
-        self.ahead: dict[int, object] = {}  # From `read_ahead`, by key
+        self.ahead: dict[int, Any] = {}  # From `read_ahead`, by key
         self.notes: list = []  # For `take_notes`
 
 # %% ../../nbs/loaders/fetching.ipynb #369bf9c8

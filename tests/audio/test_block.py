@@ -83,6 +83,7 @@ def test_a_budget_counts_frames_and_plots_know_their_axes_wherever_the_spec_is(w
     assert ax.get_xlim()[1] == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.filterwarnings("ignore:.*mel bands fall between")
 def test_a_spec_at_another_rate_is_refused():
     with pytest.raises(ValueError, match="contradicts"):
         AudioBlock(16_000, spec=SPEC)

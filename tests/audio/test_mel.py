@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ import torch
 from fastai_varlen.all import MelSpec, PadBatch, RepeatPad, TensorMel, read_audio
 from tests.audio.sounds import SPEC, SR, chirp, tone, write
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*mel bands fall between")
 SETTINGS = [
     {"sr": 32_000, "n_fft": 512, "hop_length": 256, "n_mels": 128, "top_db": 80},
     {"sr": 22_050, "n_fft": 401, "hop_length": 100, "n_mels": 30, "top_db": 50, "f_min": 300, "f_max": 9000},
@@ -103,3 +106,12 @@ def test_mistakes_are_refused():
     for wrong in ({"n_mels": 0}, {"top_db": -80}, {"f_max": SR}, {"size": (0, 4)}):
         with pytest.raises(ValueError, match=next(iter(wrong))):
             MelSpec(SR, **wrong)
+
+
+@pytest.mark.parametrize("sr, empty, enough", [(32_000, 4, 1024), (48_000, 13, 1024)])
+def test_empty_bands_draw_a_warning_with_the_n_fft_that_fills_them(sr, empty, enough):
+    noise = torch.randn(sr)
+    with pytest.warns(UserWarning, match=f"{empty} of the 128 mel bands.*n_fft={enough}"):
+        assert (MelSpec(sr, top_db=None)(noise).amax(1) == -100).sum() == empty
+    with warnings.catch_warnings(action="error"):
+        assert (MelSpec(sr, n_fft=enough, top_db=None)(noise).amax(1) > -100).all()
