@@ -5,12 +5,14 @@
 # %% ../../nbs/batch/drawing.ipynb #f8ae8251
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+import torch
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
@@ -21,13 +23,16 @@ from torch import Tensor
 from ..base.checks import Ints
 
 # %% auto #0
-__all__ = ['as_written', 'plot_axis', 'add_legend', 'display_df', 'draw_seq', 'draw_steps', 'draw_labels']
+__all__ = ['as_written', 'plot_axis', 'add_legend', 'display_df', 'draw_tokens', 'draw_seq', 'draw_steps', 'draw_labels']
 
 # %% ../../nbs/batch/drawing.ipynb #95841e91
 _MAX_LINES = 12  # More channels than this are drawn as an image
 _MAX_STEPS = 4000  # Longer items are thinned: no axis has that many pixels
 _MAX_BARS = 600
 _STRIP_HEIGHT = 0.07
+_MAX_TOKENS = 30
+_PALETTE = [*map(plt.colormaps["tab20"], [*range(0, 20, 2), *range(1, 20, 2)])]
+_OTHER = "(other)"  # Labels that the palette has no colour left for
 
 # %% ../../nbs/batch/drawing.ipynb #dc2a72fc
 def as_written(*texts: Text) -> None:
@@ -69,6 +74,32 @@ def _thinned(values: NDArray) -> tuple[Ints, NDArray]:
     bounds = np.stack([np.fmin.reduceat(values, starts, -1), np.fmax.reduceat(values, starts, -1)], -1)
     return starts.repeat(2), bounds.reshape(*values.shape[:-1], -1)
 
+
+def _legend_keys(ax: Axes) -> dict[str, Artist]:
+    if (legend := ax.get_legend()) is None:
+        return {}
+    return {text.get_text(): key for text, key in zip(legend.get_texts(), legend.legend_handles) if key is not None}
+
+
+def _show_keys(ax: Axes, keys: dict[str, Artist]) -> None:
+    "A legend above the data."
+    ncols = int(np.clip(40 // (max(map(len, keys)) + 3), 1, 5))
+    add_legend(ax, list(keys.values()), keys, fontsize=6, ncols=ncols, loc="upper right", handlelength=1)
+    if ax.lines and not ax.images and np.isfinite(bounds := ax.dataLim.intervaly).all():
+        low, span = bounds[0], np.ptp(bounds) or 1
+        ax.set_ylim(low - 0.05 * span, low + span * (1.15 + 0.18 * -(-len(keys) // ncols)))
+
+# %% ../../nbs/batch/drawing.ipynb #21118926
+def draw_tokens(tokens: Sequence[Hashable], ax: Axes) -> None:
+    "Write each of the first tokens at its step. An id is a name, and its size means nothing."
+    names = [str(token) for token in tokens[:_MAX_TOKENS]]
+    upright = len(names) * (max(map(len, names), default=0) + 1) > 44
+    for step, name in enumerate(names):
+        as_written(ax.text(step, 0.04, name, fontsize=7, ha="center", va="bottom", rotation=90 * upright))
+    ax.set(xlim=(-0.5, max(len(names), 1) - 0.5), ylim=(0, 1), yticks=[])
+    if len(tokens) > len(names):
+        ax.text(0.99, 0.3, f"and {len(tokens) - len(names):,} more", fontsize=7, ha="right", transform=ax.transAxes)
+
 # %% ../../nbs/batch/drawing.ipynb #bad3a6d9
 def draw_seq(
     x: Tensor,
@@ -78,11 +109,13 @@ def draw_seq(
     figsize: tuple[float, float] | None = None,
     **kwargs: Any,  # For `plot` or `imshow`
 ) -> Axes:
-    "Draw `x` as a line per channel, or as an image if it has many channels or two ragged axes."
+    "Draw `x` as a line per channel, as tokens if it is one integer a step, or as an image if it has more to show."
     ax, values = plot_axis(ctx, figsize), x.detach().cpu().float().numpy()
     dims = dim if isinstance(dim, tuple) else (dim,)
     values = np.moveaxis(values, dims, range(-len(dims), 0))
-    if values.size:
+    if x.ndim == 1 and x.dtype in (torch.int32, torch.int64):
+        draw_tokens(x.tolist(), ax)
+    elif values.size:
         values = values.reshape(-1, *values.shape[-len(dims) :])
         if len(dims) > 1:
             scaled = (values - values.min()) / (np.ptp(values) or 1)
@@ -110,35 +143,44 @@ def draw_steps(
 ) -> Axes:
     "Draw per-step values: dashed and black for the first call on an axis, the target, then red for a prediction."
     ax = plot_axis(ctx, figsize)
-    name, color = ("prediction", "tab:red") if ax.get_legend() else ("target", "black")
+    name, color = ("prediction", "tab:red") if "target" in (keys := _legend_keys(ax)) else ("target", "black")
     steps, values = _thinned(y.detach().cpu().float().numpy().T)
     lines = ax.plot(steps, values.T, **{"linestyle": "--", "linewidth": 1, "color": color, **kwargs})
     lines[0].set_label(name)
-    ax.legend(fontsize=7, loc="upper right")
+    _show_keys(ax, keys | {name: lines[0]})
     return ax
 
-# %% ../../nbs/batch/drawing.ipynb #5cb1d80a
+# %% ../../nbs/batch/drawing.ipynb #89778cc2
 def draw_labels(
     labels: Sequence[Hashable],  # The label of each step
     vocab: Sequence[Hashable],  # All labels, which fixes their colours
     ctx: Axes | None = None,  # The axis that shows the input
     figsize: tuple[float, float] | None = None,
+    *,
+    name: str | None = None,  # Of the strip, if it shows an input and not a target
 ) -> Axes:
     "Draw per-step labels as a coloured strip under the input. A second call adds a strip for the prediction."
-    ax, palette = plot_axis(ctx, figsize), plt.colormaps["tab10" if len(vocab) <= 10 else "tab20"]
-    colors = {label: palette(place % palette.N) for place, label in enumerate(vocab)}
-    row = len(ax.child_axes)
-    strip = ax.inset_axes((0, -(row + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT), sharex=ax)
+    ax, prefix = plot_axis(ctx, figsize), "" if name is None else f"{name}: "
     steps = range(0, len(labels), every := -(-len(labels) // _MAX_BARS) or 1)
-    strip.bar(steps, 1, width=every, color=[colors.get(labels[step], "white") for step in steps])
-    strip.set(ylim=(0, 1), yticks=[0.5], yticklabels=["predicted" if row else "target"])
+    shown, keys = [labels[step] for step in steps], _legend_keys(ax)
+    in_view = [label for label, _ in Counter(shown[: int(ax.get_xlim()[1]) + 1] if ax.texts else shown).most_common()]
+    colors = {}
+    for label in vocab if len(vocab) <= 10 else filter(set(vocab).__contains__, in_view):
+        text = f"{prefix}{label}"
+        if text not in keys and len(keys) >= len(_PALETTE):
+            text = _OTHER
+        key = keys.setdefault(text, Patch(color="0.3" if text == _OTHER else _PALETTE[len(keys) % len(_PALETTE)]))
+        colors[label] = key.get_facecolor() if isinstance(key, Patch) else "white"
+    name = name or ("predicted" if any(one.get_label() == "target" for one in ax.child_axes) else "target")
+    bounds = (0, -(len(ax.child_axes) + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT)
+    strip = ax.inset_axes(bounds, sharex=ax, label=name)
+    strip.set_autoscalex_on(not ax.texts)  # tokens show only an item's start
+    strip.bar(steps, 1, width=every, color=[colors.get(label, "white") for label in shown])
+    strip.set(ylim=(0, 1), yticks=[0.5], yticklabels=[name])
+    as_written(*strip.get_yticklabels())
     strip.tick_params(labelsize=7, length=0)
     for above in (ax, *ax.child_axes[:-1]):
         above.tick_params(bottom=False, labelbottom=False)
-    if len(vocab) <= 10:
-        if not row and not ax.images:
-            low, high = ax.get_ylim()
-            ax.set_ylim(low, high + 0.2 * (high - low))  # room for the legend
-        keys = [Patch(color=color) for color in colors.values()]
-        add_legend(ax, keys, colors, fontsize=6, ncols=min(len(keys), 5), loc="upper right", handlelength=1)
+    if keys:
+        _show_keys(ax, keys)
     return ax

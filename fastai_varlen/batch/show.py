@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -20,7 +21,8 @@ from torch import Tensor
 from ..base.protocols import DrawsItself
 from .core import Dim, Padded, TensorSeq, TensorSteps, plain
 from .dicts import DictBatch, DictList
-from .drawing import plot_axis
+from .drawing import as_written, plot_axis
+from .static import StaticValues
 
 # %% auto #0
 __all__ = ['item_axes']
@@ -73,6 +75,9 @@ def _draw(ax: Axes, fields: Sequence, **kwargs: Any) -> list[str]:
             field.show(ctx=ax, **kwargs)
         elif isinstance(field, TensorSteps) or (isinstance(field, DrawsItself) and field.draws_itself):
             field.show(ctx=ax)
+        elif isinstance(field, StaticValues):
+            ax.xaxis.set_label_position("top")  # strips of labels go below
+            as_written(ax.set_xlabel(textwrap.fill(str(field), 44, max_lines=3), fontsize=8))
         else:
             texts.append(_as_text(field))
     return texts
