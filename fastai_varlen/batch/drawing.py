@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.patches import Patch
 from matplotlib.text import Text
 from numpy.typing import NDArray
@@ -31,7 +32,7 @@ _MAX_STEPS = 4000  # Longer items are thinned: no axis has that many pixels
 _MAX_BARS = 600
 _STRIP_HEIGHT = 0.07
 _MAX_TOKENS = 30
-_PALETTE = [*map(plt.colormaps["tab20"], [*range(0, 20, 2), *range(1, 20, 2)])]
+_PALETTE = [to_hex(color) for shade in (0, 1) for color in plt.colormaps["tab20"](np.arange(shade, 20, 2))]
 _OTHER = "(other)"  # Labels that the palette has no colour left for
 
 # %% ../../nbs/batch/drawing.ipynb #dc2a72fc

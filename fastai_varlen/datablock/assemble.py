@@ -20,6 +20,7 @@ from ..base.checks import Ints
 from .inputs import Tfms
 from ..items.columns import ColumnItems
 from ..items.sequences import Sequences
+from ..items.windows import TargetWindows
 from ..loaders.bucket import BucketDL
 
 # %% auto #0
@@ -29,7 +30,7 @@ __all__ = ['Field', 'assemble_loaders']
 class Field(NamedTuple):
     "One input or target of every item."
 
-    values: Sequences | NDArray
+    values: Sequences | NDArray | TargetWindows
     block: TransformBlock
 
 # %% ../../nbs/datablock/assemble.ipynb #d78c1eed

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeAlias
 
@@ -14,7 +15,7 @@ import pandas as pd
 import torch
 from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.scope import load_named
@@ -23,7 +24,7 @@ from ..batch.rows import as_array, time_axes
 from .frame_items import table_values
 from .schema import Schema, in_column_order, model_dtype, shared_columns, torch_dtype
 from ..items.datasets import describe_source
-from ..items.missing import check_nan_choice, fill_missing
+from ..items.missing import FILLING, channel_means, check_nan_choice, fill_missing
 from ..items.sequences import Sequences
 from ..items.sources import LengthFunc, SeqSource
 from ..loaders.bucket import BucketDL
@@ -58,6 +59,7 @@ class ToSeq(SeqSource):
 
     input_types = (np.ndarray, Tensor, list, pd.Series, pd.DataFrame)  # lets `predict` take a loaded item
     schema: Schema | None = None  # Read from the training items at set-up
+    means: NDArray | None = None  # Of each channel in training, if gaps are filled
 
     def __init__(
         self,
@@ -81,6 +83,8 @@ class ToSeq(SeqSource):
         def load(idx: int) -> tuple[Item, Tensor]:
             return (x := train[idx]), self._as_tensor(x)
 
+        if self.nan in FILLING and not isinstance(self.dim, tuple):
+            self.means = channel_means(self._unfilled(train, describe), self.dim, enough=_N_SAMPLED)
         x, first = load_named(load, 0, describe)
         sample = [(x, first)]
         if isinstance(x, pd.DataFrame) or not first.is_floating_point():
@@ -88,6 +92,15 @@ class ToSeq(SeqSource):
             sample += [load_named(load, idx, describe) for idx in others.tolist()]
         xs, tensors = zip(*sample)
         self.schema = Schema.of(tensors, self.dim, shared_columns(xs))
+
+    def _unfilled(self, train: TfmdLists, describe: Callable[[int], str]) -> Iterator[NDArray]:
+        "The training items that are laid out like the first, with their gaps."
+        keeper = ToSeq(self.pad, nan="keep")
+        for idx in [0, *(1 + np.random.default_rng(0).permutation(len(train) - 1)).tolist()]:
+            x, item = load_named(lambda at: (raw := train[at], keeper._as_tensor(raw)), idx, describe)
+            keeper.schema = keeper.schema or Schema.of([item], self.dim, shared_columns([x]))
+            if keeper.schema.fits(item.shape):
+                yield item.detach().cpu().double().numpy()
 
     def __call__(self, x: Item, split_idx: int | None = None) -> Tensor:
         item = self._as_tensor(x) if self.schema is None else self.schema.conform(self._as_tensor(x))
@@ -105,10 +118,13 @@ class ToSeq(SeqSource):
             time_axes(self.dim, 0)
         if not isinstance(array, Tensor):
             dtype = array.dtype if array.dtype == np.float32 else model_dtype(array.dtype)
-            return torch.from_numpy(fill_missing(np.array(array, dtype, order="C"), self.nan, self.dim))
+            return torch.from_numpy(self._filled(np.array(array, dtype, order="C")))
         if array.isfinite().all():
             return array.clone()
-        return torch.from_numpy(fill_missing(array.detach().float().cpu().numpy(), self.nan, self.dim)).to(array)
+        return torch.from_numpy(self._filled(array.detach().float().cpu().numpy())).to(array)
+
+    def _filled(self, x: NDArray) -> NDArray:
+        return fill_missing(x, self.nan, self.dim, means=self.means)
 
     def stored_dtype(self, ragged: Sequences) -> np.dtype | None:
         if not (ragged.finite or self.nan == "keep"):

@@ -5,30 +5,48 @@
 # %% ../../nbs/datablock/factories.ipynb #74b51e5a
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any
 
 import pandas as pd
 from fastai.data.core import DataLoaders, TfmdDL
+from numpy.typing import NDArray
 
 from ..base.arrow import from_arrow
 from ..base.tables import as_table
+from .array_fields import SplitArguments, in_windows, input_field, static_field, with_targets
 from .arrow_inputs import arrow_inputs, arrow_targets
-from .assemble import Field, assemble_loaders
-from .blocks import Item, SeqBlock, ToSeq
-from .inputs import Tfms, choose_pad, given_axis, read_inputs, time_axis
-from .later_items import read_test_items
+from .assemble import assemble_loaders
+from .blocks import Item, ToSeq
+from .cat_channels import CatChannels
+from .inputs import Tfms, choose_pad, given_axis, is_stored, read_inputs, time_axis
+from .later_items import read_test_items, with_static
 from .long_tables import LongTable
-from .schema import Schema, model_dtype, torch_dtype
-from .splits import Splits, Splitter, choose_splits, one_way_to_split
-from .table_arguments import Columns, describe_table, split_column, table_splits, table_targets
-from .targets import Block, Targets, as_block, as_label_column, label_block, target_kind
+from .schema import Schema
+from .splits import Splits, Splitter, one_way_to_split
+from .static import Static
+from fastai_varlen.datablock.table_arguments import (
+    Columns,
+    array_arguments,
+    column_names,
+    describe_table,
+    split_column,
+    table_channels,
+    table_splits,
+    table_targets,
+)
+from .table_channels import TableChannels
+from .targets import Block, Targets, target_kind
+from .time_grid import Freq
+from .windows import SplitWindows, window_grid
+from ..items.columns import ColumnItems
 from ..items.datasets import field_lists
 from ..items.missing import check_nan_choice
 from ..items.sequences import Sequences
 from ..items.sources import SeqSource, source_of
+from ..planning.windows import StepGrid
 from ..tfms.shaper import Shaper
 
 # %% auto #0
@@ -40,6 +58,7 @@ class SeqDataLoaders(DataLoaders):
 
     table: LongTable | None = None  # After `from_df`, its `LongTable`
     item_ndim: int | None = None
+    grid: StepGrid | None = None  # Of the windows, if the items are windows
 
     @property
     def schema(self) -> Schema | None:
@@ -59,6 +78,15 @@ class SeqDataLoaders(DataLoaders):
         valid_pct: float = 0.2,  # Share of the items to validate on
         splits: Splits | None = None,  # Indices for training and for validation, in place of `valid_pct`
         splitter: Splitter | None = None,  # Or a function that gives them for `xs`, as in a `DataBlock`
+        groups: Collection | None = None,  # A group for each item, such as its patient, to keep in one set
+        stratify: bool
+        | Collection = False,  # Even out the labels between the sets? Or a value for each item to even out
+        static: Static | None = None,  # Numbers or categories for each item: a table, an array or a list
+        cat_channels: CatChannels | None = None,  # The positions of channels that hold codes of categories
+        window: int | None = None,  # Cut the items into windows of this many steps
+        hop: int | None = None,  # From one window's start to the next; `None` is half a window
+        tail: str = "pad",  # What to do at the end of an item: see `StepGrid`
+        gap: int | None = None,  # Unused steps between the two sets, if one item is split in time; `None` is a window
         seed: int | None = None,  # Of the split and of the batches
         bs: int = 64,  # Items in a batch
         pad: Shaper | None = None,  # `PadBatch()`, the default, or `RepeatPad()` or `Interpolate()`
@@ -75,20 +103,24 @@ class SeqDataLoaders(DataLoaders):
         ys, y_block, xs = *arrow_targets(ys, xs, y_block), arrow_inputs(xs, given_axis(pad, dim, kwargs), nan, ys)
         xs = xs if isinstance(xs, Sequences) else list(map(from_arrow, xs))
         pad = choose_pad(pad, xs.dim if dim is None and isinstance(xs, Sequences) else dim, kwargs.get("before_batch"))
-        ragged, channels = read_inputs(xs, time_axis(pad), nan)
-        ys = as_label_column(ys, len(ragged))
-        x_block, y_block = (
-            SeqBlock(pad, nan=nan),
-            label_block(ys, ragged.lens) if y_block is None else as_block(y_block),
+        grid = window_grid(window, hop, tail, gap)
+        given, channels = read_inputs(xs, time_axis(pad), nan, copy=grid is None)
+        inputs, target = with_targets(given, ys, y_block, nan, copy=grid is None)
+        spans = SplitArguments(valid_pct, splits, splitter, groups, stratify, gap, seed).spans(
+            xs, inputs.lens, target, grid
         )
-        (source,) = x_block.type_tfms
-        source.schema = Schema(torch_dtype(model_dtype(ragged.dtype)), ragged.item_shape, pad.dim, channels)
-        parts = choose_splits(xs, valid_pct=valid_pct, splits=splits, splitter=splitter, seed=seed)
-        fields = [Field(ragged, x_block), Field(ys, y_block)]
-        made = assemble_loaders(fields, parts, bs=bs, seed=seed, item_tfms=item_tfms, batch_tfms=batch_tfms, **kwargs)
-        source.schema = replace(source.schema, target=target_kind(y_block))  # a block may decide it at set-up
+        x = input_field(inputs, spans[0], pad, nan, channels=channels, cat_channels=cat_channels, lazy=is_stored(xs))
+        fields = [x, *([] if static is None else [static_field(static, len(inputs), spans[0].owners)]), target]
+        places = parts = [span.owners for span in spans]
+        if cut := grid and SplitWindows.of(grid, spans):
+            fields, places = in_windows(fields, cut.windows), cut.splits
+        made = assemble_loaders(fields, places, bs=bs, seed=seed, item_tfms=item_tfms, batch_tfms=batch_tfms, **kwargs)
+        (source,) = x.block.type_tfms
+        source.schema = replace(source.schema, target=target_kind(fields[-1].block))  # a block may decide it at set-up
         dls = cls(*made.loaders, path=path, device=made.device)
-        dls.splits, dls.item_ndim = tuple(parts), len(ragged.item_shape)
+        dls.splits, dls.item_ndim, dls.grid = tuple(parts), len(inputs.item_shape), grid
+        if cut:
+            dls.windows = cut.table()
         return dls
 
     @classmethod
@@ -96,38 +128,59 @@ class SeqDataLoaders(DataLoaders):
         cls,
         df: pd.DataFrame,  # A row for each time step; also from polars, pyarrow or `datasets`
         *,
-        id_col: Hashable,  # Which item a row belongs to
+        id_col: Columns = None,  # Which item a row belongs to: one column or several. `None` is one trace, for `window`
         y_col: Hashable | list[Hashable],  # The target, or a list of columns for several
         time_col: Hashable | None = None,  # Sorts each item's rows; `None` keeps the table's order
         value_cols: Columns = None,  # The channels; `None` is every other column
+        static_cols: Columns = None,  # Numbers or categories that hold for a whole item
+        cat_cols: Columns = None,  # Channels of categories. One that is also in `static_cols` is a static category
+        freq: Freq
+        | None = None,  # The step of a regular grid; `False` keeps the rows, and says nothing of missing ones
+        time_delta: bool = False,  # Add a channel with the time since the row before?
+        missing_flags: bool = False,  # Add a channel for each value, which is 1 where that is missing?
+        group_col: Columns = None,  # Items that share it, such as a patient's, stay in one set
+        stratify: bool | str = False,  # Even out the labels between the sets? Or a column to even out
+        window: int | str | None = None,  # Cut the items into windows: steps, or with `freq` a time such as `"2s"`
+        hop: int | str | None = None,  # From one window's start to the next; `None` is half a window
         valid_col: Hashable | None = None,  # True for the items to validate on
         splitter: Splitter | None = None,  # Or a splitter, which gets a table with each item's first row
         per_step: bool = False,  # A target in every row, rather than one for each item?
         **kwargs: Any,  # For `from_arrays`
     ) -> SeqDataLoaders:
         "Loaders from a long table. `dls.ids` holds the id of each item, and `dls.splits` indexes it."
-        df = as_table(df)
-        one_way_to_split(splits=kwargs.get("splits"), valid_col=valid_col, splitter=splitter)
+        df, kwargs = as_table(df), kwargs | {"stratify": stratify, "window": window, "hop": hop}
+        one_way_to_split(splits=kwargs.get("splits"), valid_col=valid_col, splitter=splitter, group_col=group_col)
+        if id_col is None and window is None:
+            raise TypeError("Pass `id_col=`, the column that names each row's item, or `window=` to cut up one trace.")
+        if missing_flags or (freq is not None and freq is not False):
+            kwargs.setdefault("nan", "carry")
+        group_cols, cat_cols = column_names(df, group_col, "group_col"), column_names(df, cat_cols, "cat_cols")
         table = describe_table(
             df,
             id_col=id_col,
             y_col=y_col,
             time_col=time_col,
             value_cols=value_cols,
-            not_values=[split_column(df, valid_col, splitter)],
+            static_cols=static_cols,
+            cat_cols=cat_cols,
+            not_values=[split_column(df, valid_col, splitter), *group_cols, *[stratify] * isinstance(stratify, str)],
             per_step=per_step,
             dim=time_axis(choose_pad(kwargs.get("pad"), kwargs.get("dim"), kwargs.get("before_batch"))),
             nan=kwargs.get("nan", "raise"),
         )
-        steps = table.steps(df)
+        steps = table.steps(df, merges=freq is not None and freq is not False)
+        table.extras = table_channels(table, steps, freq, time_delta, missing_flags, cat_cols)
         if valid_col is not None or splitter is not None:
             kwargs["splits"] = table_splits(steps, valid_col, splitter, kwargs.get("seed"))
         xs = table.sequences(steps)
         ys, kwargs["y_block"] = table_targets(table, steps, kwargs.get("y_block"))
-        dls = cls.from_arrays(xs, ys, **kwargs)
+        dls = cls.from_arrays(
+            xs, table.on_grid(ys, steps), **array_arguments(table, steps, cat_cols, group_cols, kwargs)
+        )
         dls.table, dls.ids = table, steps.ids
         if isinstance(source := dls._source, ToSeq) and source.schema is not None:
-            source.schema = replace(source.schema, channels=tuple(table.value_cols))
+            names = (table.extras or TableChannels()).names(table.value_cols)
+            source.schema = replace(source.schema, channels=names)
         return dls
 
     def test_dl(
@@ -135,17 +188,26 @@ class SeqDataLoaders(DataLoaders):
         test_items: Sequence | Sequences | pd.DataFrame,
         rm_type_tfms: int | Sequence[int] | None = None,
         with_labels: bool = False,
+        *,
+        static: Static | None = None,  # The items' static values, unless a table or pairs `(x, static)` give them
         **kwargs: Any,
     ) -> TfmdDL:
         "A loader for a list of sequences. After `from_df` it also takes a long table, and then has its items' `ids`."
-        nan = getattr(self._source, "nan", "raise")
-        items, ids = read_test_items(test_items, self.table, self.schema, self.item_ndim, with_labels, nan)
+        items, ids = self.read_items(test_items, with_labels, static)
         dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
         if ids is not None:
             dl.ids = ids
         return dl
 
+    def read_items(
+        self, items: Sequence | Sequences | pd.DataFrame, with_labels: bool = False, static: Static | None = None
+    ) -> tuple[Sequence | Sequences | ColumnItems, NDArray | None]:
+        "What `test_dl` makes of its items, and their ids."
+        nan = getattr(self._source, "nan", "raise")
+        read, ids = read_test_items(items, self.table, self.schema, self.item_ndim, with_labels, nan)
+        return with_static(read, static, self.train_ds, with_labels), ids
+
     def new_empty(self) -> SeqDataLoaders:
         empty = super().new_empty()
-        empty.table, empty.item_ndim = self.table, self.item_ndim
+        empty.table, empty.item_ndim, empty.grid = self.table, self.item_ndim, self.grid
         return empty

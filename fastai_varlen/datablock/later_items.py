@@ -9,23 +9,35 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+from fastai.data.core import Datasets
 from fastcore.foundation import L
 from numpy.typing import NDArray
 
 from ..base.arrow import arrow_table, from_arrow
-from ..base.tables import matching_columns
 from .arrow_inputs import arrow_inputs
-from .long_tables import LongTable, Steps
+from .long_tables import LongTable
 from .schema import Schema
+from .static import Static, ToStatic, static_table
+from .steps import Steps
+from ..items.columns import ColumnItems
+from ..items.datasets import field_lists
 from ..items.sequences import Sequences
 
 # %% auto #0
-__all__ = ['read_test_items']
+__all__ = ['read_test_items', 'with_static']
 
 # %% ../../nbs/datablock/later_items.ipynb #bf5bbb11
-def _samples(table: LongTable, steps: Steps, with_labels: bool) -> list:
-    xs = table.sequences(steps)
-    return list(zip(xs, table.targets(steps))) if with_labels else xs
+def _samples(table: LongTable, steps: Steps, with_labels: bool) -> list[tuple]:
+    fields: list = [table.sequences(steps)]
+    if table.static_cols:
+        fields.append(steps.static(table.static_cols).to_dict("records"))
+    if with_labels:
+        fields.append(table.on_grid(table.targets(steps), steps))
+    return list(zip(*fields))
+
+
+def _bare(sample: tuple) -> object:
+    return sample if len(sample) > 1 else sample[0]
 
 
 def _without_arrow(
@@ -49,7 +61,7 @@ def _from_tables(items: Sequence, table: LongTable, with_labels: bool) -> tuple[
     read, ids = [], []
     for idx, item in enumerate(items):
         x, *y = item if isinstance(item, tuple) and item else (item,)
-        if not (_has_names(x) or (isinstance(x, pd.DataFrame) and matching_columns(x, table.id_col))):
+        if not (_has_names(x) or (isinstance(x, pd.DataFrame) and table.has_ids(x))):
             read.append(item)
             continue
         try:
@@ -58,8 +70,8 @@ def _from_tables(items: Sequence, table: LongTable, with_labels: bool) -> tuple[
         except (KeyError, TypeError, ValueError) as error:
             error.add_note(f"This happened while reading item {idx}.")
             raise
-        read.append((sample, *y) if y else sample)
-        ids.append(steps.ids[0] if matching_columns(x, table.id_col) else idx)
+        read.append(_bare((*sample, *y)))
+        ids.append(steps.ids[0] if table.has_ids(x) else idx)
     return read, np.fromiter(ids, object) if len(ids) == len(items) else None
 
 # %% ../../nbs/datablock/later_items.ipynb #9fe985b5
@@ -77,7 +89,7 @@ def read_test_items(
         raise ValueError("There are no test items. `test_dl` needs at least one.")
     if isinstance(items, pd.DataFrame):
         if table is not None:
-            return _samples(table, steps := table.steps(items), with_labels), steps.ids
+            return list(map(_bare, _samples(table, steps := table.steps(items), with_labels))), steps.ids
         if schema is not None and schema.channels is not None:
             raise TypeError("`test_dl` takes a list of items, and this is one DataFrame. Pass `[df]`.")
     if not isinstance(items, list | tuple | L):
@@ -89,3 +101,25 @@ def read_test_items(
     if table is not None and (schema is not None or len(items) == 1):
         return _from_tables(items, table, with_labels)
     return items, None
+
+# %% ../../nbs/datablock/later_items.ipynb #444f81c3
+def with_static(
+    items: Sequence | Sequences, static: Static | None, train: Datasets, with_labels: bool
+) -> Sequence | Sequences | ColumnItems:
+    "If `train` has static values, `items` as columns: the sequences, those values, and perhaps the targets."
+    to_static = next((tfm for field in field_lists(train) for tfm in field.tfms.fs if isinstance(tfm, ToStatic)), None)
+    if to_static is None and static is not None:
+        raise ValueError("The loaders were made without static values. Leave out `static`.")
+    if to_static is None or isinstance(items, ColumnItems):  # a loader's own, as `Interpretation` passes them
+        return items
+    n_fields = 1 + (static is None) + with_labels
+    if n_fields > 1 and not all(isinstance(item, tuple) and len(item) >= n_fields for item in items):
+        wanted = f"({', '.join(['x', *['static'] * (static is None), *['y'] * with_labels])})"
+        raise ValueError(
+            f"The loaders were made with the static values {to_static.names}. Give each item as `{wanted}`"
+            f"{', or pass `static=`' if static is None else ''}."
+        )
+    fields = [items] if n_fields == 1 else [[item[at] for item in items] for at in range(n_fields)]
+    cells = to_static.read(static_table(fields.pop(1) if static is None else static, len(items)), warn=True)
+    xs, *ys = (one if isinstance(one, Sequences) else np.fromiter(one, object, len(items)) for one in fields)
+    return ColumnItems([xs, cells, *ys])

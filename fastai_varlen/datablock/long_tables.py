@@ -5,28 +5,19 @@
 # %% ../../nbs/datablock/long_tables.ipynb #b380bc8b
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence, Set
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from fastcore.basics import listify
 from numpy.typing import NDArray
-from pandas.api.types import infer_dtype
 
 from fastai_varlen.base.cells import (
-    is_several,
-    plain_array,
-    read_cell,
-    read_ids,
     read_numbers,
     read_times,
-    read_values,
-    spelling,
     time_values,
-    warn_of_lookalikes,
 )
-from ..base.checks import Ints
 from fastai_varlen.base.tables import (
     ColumnError,
     as_table,
@@ -35,95 +26,20 @@ from fastai_varlen.base.tables import (
     find_column,
     is_nameless,
     matching_columns,
-    require_filled,
 )
 from .frame_items import fill_by_time
+from .steps import Steps, column_array, item_codes, labelled, unambiguous
+from .table_channels import TableChannels
 
 # %% auto #0
-__all__ = ['Steps', 'LongTable']
-
-# %% ../../nbs/datablock/long_tables.ipynb #d79da9b2
-def _unambiguous(column: pd.Series) -> pd.Series:
-    "Raise if two texts differ only by spaces around them, which would make two items, or two classes, of one."
-    seen: dict[str, str] = {}
-    for text in () if column.dtype.kind in "biufmM" else column.dropna().unique():
-        if isinstance(text, str) and seen.setdefault(text.strip(), text) != text:
-            raise ValueError(f"Column {column.name!r} holds {seen[text.strip()]!r} and {text!r}. Use `.str.strip()`.")
-    return column
-
-
-def _labelled(column: pd.Series) -> pd.Series:
-    "Among texts, an empty one is a label like any other."
-    return column if read_values(column).dtype == object and not column.hasnans else require_filled(column)
-
-
-def _as_array(column: pd.Series) -> NDArray:
-    return column.to_numpy(object) if (values := read_values(column)).dtype == object else plain_array(values)
-
-
-def _hashable(cell: object) -> object:
-    if isinstance(cell, Set):
-        return frozenset(cell)
-    return tuple(map(read_cell, cell)) if is_several(cell) else cell
-
-# %% ../../nbs/datablock/long_tables.ipynb #dfbacd71
-@dataclass
-class Steps:
-    "The rows of a long table, grouped into items and sorted by time."
-
-    df: pd.DataFrame
-    ids: NDArray  # Of the items, in the order that they first appear
-    starts: Ints  # The first row of each item
-    times: pd.Series | None = None  # Of each row, as `read_times` gives them
-    had_blank_rows: bool = False
-
-    @property
-    def owners(self) -> Ints:
-        "The item of each row."
-        return np.repeat(np.arange(len(self.ids)), np.diff(self.starts, append=len(self.df)))
-
-    def column(self, name: Hashable, argument: str) -> pd.Series:
-        return find_column(self.df, name, argument, by_position=False)
-
-    def split(self, values: NDArray) -> list[NDArray]:
-        "`values`, which has a row for each step, as an array for each item."
-        return np.split(values, self.starts[1:])
-
-    def constant(
-        self,
-        name: Hashable,
-        argument: str,  # The one that gave `name`
-        fix: str,  # The way out if it changes within an item
-        read: Callable[[pd.Series], pd.Series] = read_values,
-    ) -> NDArray:
-        "The one value that each item has in a column. It is enough for one of its rows to give it."
-        column = read(raw := self.column(name, argument))
-        if column.dtype == object and column.hasnans:  # an empty text is the value of an item that has no other
-            column = column.where(column.notna().groupby(self.owners).transform("any").to_numpy(), raw.to_numpy())
-        groups = _unambiguous(column.map(_hashable) if infer_dtype(column) == "mixed" else column).groupby(self.owners)
-        if (counts := groups.nunique().to_numpy()).max() > 1 or not counts.all():
-            at = int((counts != 1).argmax())
-            if not (found := groups.get_group(at).dropna().unique().tolist()):
-                raise ValueError(f"Column {name!r} is empty for {self.ids[at]!r}. Fill it or drop that item.")
-            fix = "If they are one, spell them alike." if spelling(found[0]) == spelling(found[1]) else fix
-            raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {found[0]!a}, {found[1]!a}. {fix}")
-        return _as_array(groups.first())
-
-    def had_gaps(self, name: Hashable) -> bool:
-        "May the column hold floats only because it had blank cells?"
-        column = self.column(name, "y_col")
-        return column.dtype == np.float64 and (self.had_blank_rows or column.hasnans)
-
-    def item_rows(self) -> pd.DataFrame:
-        "A row for each item, with the first value that it has in each column."
-        return self.df.groupby(self.owners).first()
+__all__ = ['LongTable']
 
 # %% ../../nbs/datablock/long_tables.ipynb #46336796
 @dataclass
 class LongTable:
     "Which column of a long table holds what."
 
-    id_col: Hashable
+    id_col: Hashable | list[Hashable]
     y_col: Hashable | list[Hashable]
     time_col: Hashable | None
     value_cols: list[Hashable]
@@ -131,6 +47,16 @@ class LongTable:
     dim: int = -1  # The time axis of the items
     allows_gaps: bool = False
     fills_by_time: bool = False  # Draw a line in time across each gap?
+    extras: TableChannels | None = None  # A time grid, and channels beside the values
+    static_cols: tuple[Hashable, ...] = ()
+
+    @property
+    def id_cols(self) -> list[Hashable]:
+        return self.id_col if isinstance(self.id_col, list) else [] if self.id_col is None else [self.id_col]
+
+    def has_ids(self, df: pd.DataFrame) -> bool:
+        "Has `df` the columns that name its items?"
+        return bool(self.id_cols) and all(matching_columns(df, name) for name in self.id_cols)
 
     @staticmethod
     def other_columns(df: pd.DataFrame, taken: Sequence[Hashable]) -> list[Hashable]:
@@ -144,15 +70,13 @@ class LongTable:
             )
         return [name for name in names if not is_nameless(name)]
 
-    def steps(self, df: pd.DataFrame) -> Steps:
-        "Group and sort `df`. Rows that are wholly blank hold nothing, and are passed over."
+    def steps(self, df: pd.DataFrame, merges: bool = False) -> Steps:
+        "Group and sort `df`. Blank rows are passed over, and two at one time need a grid that `merges` them."
         blank = blank_rows(df := as_table(df))
         df = df[~blank] if blank.any() else df
-        column = find_column(df, self.id_col, "id_col", by_position=False)
-        codes, ids = pd.factorize(_unambiguous(read_ids(require_filled(column))))
+        codes, ids = item_codes(df, self.id_cols)
         if not len(df):
             raise ValueError("The table has no rows.")
-        warn_of_lookalikes(ids.tolist() if ids.dtype.kind not in "biufmM" else (), column.name, "items")
         times, ranks = None, np.arange(len(df))
         if self.time_col is not None:
             times = read_times(find_column(df, self.time_col, "time_col", by_position=False))
@@ -160,18 +84,22 @@ class LongTable:
         order = np.lexsort((ranks, codes))
         codes, ranks = codes[order], ranks[order]
         starts, times = np.flatnonzero(np.diff(codes, prepend=-1)), None if times is None else times.iloc[order]
-        steps = Steps(df.iloc[order], np.asarray(ids, dtype=object), starts, times, bool(blank.any()))
-        if (twice := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
+        steps = Steps(df.iloc[order], ids, starts, times, bool(blank.any()))
+        merges = merges or (self.extras is not None and self.extras.grid is not None)
+        if not merges and (twice := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
             raise ValueError(
                 f"Item {steps.ids[codes[twice[0]]]!r} has two rows at {self.time_col} = "
                 f"{steps.column(self.time_col, 'time_col').iloc[twice[0]]}. Drop or merge one, or leave out `time_col` "
-                "to keep the table's own order."
+                "to keep the table's own order. If they are of two items, give `id_col` more columns."
             )
         return steps
 
     def sequences(self, steps: Steps) -> list[NDArray]:
         "Each item's values, as float32."
         values = self._values(steps)
+        if self.extras is not None:
+            items = self.extras.sequences(values, steps, self.fills_by_time)
+            return [item if self.dim in (0, -2) else item.T for item in items]
         items = steps.split(values)
         if self.fills_by_time and steps.times is not None and not np.isfinite(values).all():
             items = list(map(fill_by_time, items, steps.split(time_values(steps.times))))
@@ -179,13 +107,15 @@ class LongTable:
 
     def _values(self, steps: Steps) -> NDArray:
         if not self.value_cols:
+            if self.extras is not None and self.extras.categories:
+                return np.zeros((len(steps.df), 0), np.float32)
             raise ValueError("The table has no column of values beside the id, the time and the target.")
         columns = [steps.column(name, "value_cols") for name in self.value_cols]
-        ours = [self.id_col, self.time_col, *listify(self.y_col), *self.value_cols]
+        ours = [*self.id_cols, self.time_col, *listify(self.y_col), *self.value_cols]
         for name, column in zip(self.value_cols, columns):
             if column.name != name and column.name in ours:  # such as `t` for a missing `T`
                 raise ColumnError(f"The table has {column.name!r}, but no column of values called {name!r}. Add it.")
-        way_out = "Leave it out with `value_cols=`, encode it"
+        way_out = "Name it in `cat_cols=` or `static_cols=`, leave it out with `value_cols=`"
         values = np.stack([read_numbers(column, way_out, np.float32) for column in columns], axis=1)
         if not self.allows_gaps and (gaps := np.argwhere(~np.isfinite(values))).size:
             row, at = gaps[0]
@@ -199,19 +129,23 @@ class LongTable:
         "Each item's target."
         names = self.y_col if isinstance(self.y_col, list) else [self.y_col]
         if self.per_step:
-            columns = [_as_array(_unambiguous(_labelled(steps.column(name, "y_col")))) for name in names]
+            columns = [column_array(unambiguous(labelled(steps.column(name, "y_col")))) for name in names]
         else:
             fix = "For a target at each step, pass `per_step=True`."
             columns = [steps.constant(name, "y_col", fix) for name in names]
         values = np.stack(columns, axis=1) if isinstance(self.y_col, list) else columns[0]
         return steps.split(values) if self.per_step else values
 
+    def on_grid(self, targets: NDArray | list[NDArray], steps: Steps) -> NDArray | list[NDArray]:
+        "`targets`, with one for each step of `sequences` if they had one for each row."
+        return self.extras.step_targets(targets, steps) if self.per_step and self.extras is not None else targets
+
     def one_item(self, df: pd.DataFrame) -> Steps:
         "A table of one item. It needs no ids, and without times its rows keep their order."
         df = df[~blank_rows(df)]
-        if not matching_columns(df, self.id_col):
+        if lacking := [name for name in self.id_cols if not matching_columns(df, name)]:
             df = df.copy(deep=False)
-            df[self.id_col] = 0
+            df[lacking] = 0
         if self.time_col is not None and self.time_col == df.index.name and self.time_col not in df:
             df = df.reset_index()
         steps = (self if matching_columns(df, self.time_col) else replace(self, time_col=None)).steps(df)

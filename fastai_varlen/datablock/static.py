@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from ..items.columns import StoredColumn
 __all__ = ['static_table', 'ToStatic']
 
 # %% ../../nbs/datablock/static.ipynb #d5017744
-Static = pd.DataFrame | Mapping[Hashable, ArrayLike] | Sequence | ArrayLike  # A row for each item
+Static: TypeAlias = pd.DataFrame | Mapping[Hashable, ArrayLike] | Sequence | ArrayLike  # A row for each item
 
 # %% ../../nbs/datablock/static.ipynb #91456cd0
 def static_table(static: Static, n: int) -> pd.DataFrame:
@@ -38,16 +39,16 @@ def static_table(static: Static, n: int) -> pd.DataFrame:
         rows = [row.iloc[0] if isinstance(row, pd.DataFrame) and len(row) == 1 else row for row in static]
         rows = [row.to_dict() if isinstance(row, pd.Series) else row for row in rows]
         rows = [row.tolist() if isinstance(row, Tensor | np.ndarray) else row for row in rows]
-        static = [row if is_several(row) else [row] for row in rows]
-        if uneven := [at for at, row in enumerate(static) if isinstance(row, list) and len(row) != len(static[0])]:
+        static = rows = [row if is_several(row) else [row] for row in rows]
+        if uneven := [at for at, row in enumerate(rows) if isinstance(row, list) and len(row) != len(rows[0])]:
             raise ValueError(f"Items 0 and {uneven[0]} differ in their number of static values. Give `None` for a gap.")
     elif not is_several(static) and not hasattr(static, "columns"):
         raise TypeError(f"`static` takes values for each item, not {static!r:.40}. In `from_df`, use `static_cols`.")
     is_table = hasattr(static, "columns")
-    table = (as_table(static, "`static`") if is_table else pd.DataFrame(static)).infer_objects()  # type: ignore[arg-type]
+    table = (as_table(static, "`static`") if is_table else pd.DataFrame(static)).infer_objects()
     if len(table) != n or not table.shape[1]:
         raise ValueError(f"There are {n} sequences, and `static` has the shape {table.shape}. Give a row for each.")
-    return table.reset_index(drop=True)
+    return table
 
 # %% ../../nbs/datablock/static.ipynb #350ccddf
 def _is_categorical(column: pd.Series) -> bool:
@@ -76,7 +77,7 @@ class _Column:
         if (blank := blank_cells(column)).all():
             raise ValueError(f"The static column {column.name!r} is empty for every training item. Leave it out.")
         made = cls(
-            column.name, Categories.of(column) if _is_categorical(column) else None, np.zeros(0, "f"), blank.any()
+            column.name, Categories.of(column) if _is_categorical(column) else None, np.zeros(0, "f"), bool(blank.any())
         )
         known = (cells := made.read(column))[~np.isnan(cells)]
         average = [known.mean()] if made.categories is None else np.bincount(known.astype(int)) / len(known)

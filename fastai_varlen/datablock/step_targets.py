@@ -21,15 +21,17 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..base.cells import plain_array, read_values, warn_of_lookalikes
-from ..base.checks import check_choice
+from ..base.checks import Ints, check_choice
 from ..base.guesses import classes_or_amounts
 from ..base.scope import describe_item, load_named, scan
 from ..batch.core import IGNORE_INDEX, TensorSteps, TensorTranscript, plain
 from ..batch.drawing import draw_labels
+from ..batch.rows import Rows
 from .schema import Names, in_column_order, shared_columns
-from ..items.columns import ColumnItems
+from ..items.columns import ColumnItems, StoredColumn
 from ..items.datasets import describe_source
 from ..items.sources import SeqSource
+from ..items.windows import TargetWindows
 from ..loaders.bucket import BucketDL
 from ..nn.ctc import CTCLoss
 from ..nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
@@ -116,6 +118,7 @@ class ToSteps(SeqSource):
 
     dim, order = 0, 1
     loss_func: nn.Module  # Chosen at set-up
+    is_set_up = False  # By a factory, from more than the items that it makes
     regression: bool | None = None
     columns: Names | None = None  # Of targets that are DataFrames, which are matched by name
 
@@ -145,7 +148,7 @@ class ToSteps(SeqSource):
         return "multi-label tagging" if self.is_multi_hot else "regression at each step"
 
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
-        if items is None or not len(items):
+        if items is None or not len(items) or self.is_set_up:
             return
         labels = self._read_targets(items)
         if self.has_values and not self.aligned:
@@ -191,8 +194,15 @@ class ToSteps(SeqSource):
             classes_or_amounts(values.to_numpy()).warn("The target", *STEP_CHOICES)
         return labels
 
+    def as_steps(self, y: StepTarget) -> NDArray:
+        "One target as an array with time first."
+        return _as_steps(y, self.given_dim, self.columns)
+
+    def stored_column(self, values: object, kind: type) -> StoredColumn | None:
+        return _EncodedWindows(values, self, kind) if isinstance(values, TargetWindows) else None
+
     def __call__(self, y: StepTarget, split_idx: int | None = None) -> Tensor:
-        steps = _as_steps(y, self.given_dim, self.columns)
+        steps = self.as_steps(y)
         if len(steps) and steps.shape[1:] != self.step_shape:
             raise ValueError(
                 f"The target of {describe_item()} has shape {steps.shape}, but others have {self.step_shape} at each "
@@ -230,6 +240,23 @@ class ToSteps(SeqSource):
         decoded = StepLabels(labels)
         decoded.vocab = list(self.vocab)
         return decoded
+
+# %% ../../nbs/datablock/step_targets.ipynb #ea1dd99d
+class _EncodedWindows(StoredColumn):
+    "Encodes each window when it is fetched, since all of them together may not fit in memory."
+
+    def __init__(self, targets: TargetWindows, tfm: ToSteps, kind: type):
+        self.targets, self.tfm, self.kind = targets, tfm, kind
+
+    @property
+    def lens(self) -> Ints:
+        return self.targets.windows.lens
+
+    def item(self, idx: int) -> Tensor:
+        return self.tfm(self.targets.window(idx))
+
+    def take(self, idxs: Ints) -> Rows:
+        return Rows.of([self.item(idx) for idx in idxs.tolist()], 0)
 
 # %% ../../nbs/datablock/step_targets.ipynb #a8d379b8
 def SeqTargetBlock(

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Sequence
+from datetime import timedelta
 from typing import TypeAlias
 
 import numpy as np
@@ -15,29 +16,46 @@ from fastai.data.block import TransformBlock
 from fastcore.basics import listify
 from numpy.typing import NDArray
 
-from ..base.cells import read_flags
+from ..base.cells import read_flags, read_ids
 from ..base.guesses import classes_or_amounts
-from ..base.tables import find_column, matching_columns
-from .long_tables import LongTable, Steps
+from ..base.tables import blank_cells, find_column, matching_columns
+from .categories import Categories
+from .long_tables import LongTable
 from .splits import Splits, Splitter, run_splitter, splitter_column
 from .step_targets import STEP_CHOICES, SeqTargetBlock
+from .steps import Steps
+from .table_channels import TableChannels
 from .targets import Block, as_block, as_label_column, label_block, target_kind, whole_again
+from .time_grid import Freq, TimeGrid, warn_of_missing_rows
+from ..items.missing import FILLING
 
 # %% auto #0
-__all__ = ['describe_table', 'split_column', 'table_splits', 'table_targets']
+__all__ = ['describe_table', 'table_channels', 'array_arguments', 'split_column', 'table_splits', 'table_targets']
 
-# %% ../../nbs/datablock/table_arguments.ipynb #1f0de2cb
+# %% ../../nbs/datablock/table_arguments.ipynb #74df403f
 Columns: TypeAlias = Hashable | Sequence[Hashable] | pd.Index  # One or several
 _ONE_SPLIT = "An item must be wholly in one split."
+
+_UNUSED = {"stratify": False, "window": None, "hop": None}
+
+
+def column_names(df: pd.DataFrame, columns: Columns, argument: str) -> list[Hashable]:
+    "One or several columns, or none, with a name in place of each position."
+    is_one = isinstance(columns, tuple) and matching_columns(df, columns)  # of a MultiIndex
+    given = [columns] if is_one else list(columns) if isinstance(columns, pd.Index) else listify(columns)
+    found = [find_column(df, name, argument).name for name in given]
+    return [name if isinstance(name, str) else theirs for name, theirs in zip(given, found)]
 
 # %% ../../nbs/datablock/table_arguments.ipynb #fe1d1c5b
 def describe_table(
     df: pd.DataFrame,
     *,
-    id_col: Hashable,
+    id_col: Columns,
     y_col: Hashable | list[Hashable],
     time_col: Hashable = None,
     value_cols: Columns = None,
+    static_cols: Columns = None,
+    cat_cols: Columns = None,
     not_values: Sequence[Hashable] = (),  # Further columns that have another use
     per_step: bool = False,
     dim: int = -1,
@@ -49,14 +67,79 @@ def describe_table(
         found = None if name is None else find_column(df, name, argument).name
         return name if isinstance(name, str) else found
 
-    id_col, time_col = named(id_col, "id_col"), named(time_col, "time_col")
+    ids, time_col = column_names(df, id_col, "id_col"), named(time_col, "time_col")
+    static, categorical = column_names(df, static_cols, "static_cols"), column_names(df, cat_cols, "cat_cols")
     y_col = [named(name, "y_col") for name in y_col] if isinstance(y_col, list) else named(y_col, "y_col")
+    if leaked := [name for name in (*static, *categorical) if name in listify(y_col)]:
+        raise ValueError(f"{leaked[0]!r} is the target, so it cannot be an input too. Take it out of the other list.")
     if value_cols is None:
-        values = LongTable.other_columns(df, [id_col, time_col, *not_values, *listify(y_col)])
+        values = LongTable.other_columns(df, [*ids, time_col, *static, *categorical, *not_values, *listify(y_col)])
     else:
-        given = list(value_cols) if isinstance(value_cols, pd.Index) else listify(value_cols)
-        values = [named(name, "value_cols") for name in given]
-    return LongTable(id_col, y_col, time_col, values, per_step, dim, nan != "raise", nan == "linear")
+        values = [name for name in column_names(df, value_cols, "value_cols") if name not in categorical]
+    id_col = ids if len(ids) > 1 else next(iter(ids), None)
+    return LongTable(id_col, y_col, time_col, values, per_step, dim, nan != "raise", nan == "linear", None, (*static,))
+
+# %% ../../nbs/datablock/table_arguments.ipynb #633ad6e7
+def table_channels(
+    table: LongTable,
+    steps: Steps,  # Of the training table
+    freq: Freq | None = None,
+    time_delta: bool = False,
+    missing_flags: bool = False,
+    cat_cols: Sequence[Hashable] = (),
+) -> TableChannels | None:
+    "The `extras` of `table` for those arguments. Without a grid or time deltas, missing rows get a warning."
+    grid, has_grid = None, freq is not None and freq is not False
+    if steps.times is None:
+        if has_grid or time_delta:
+            raise ValueError(f"`{'freq' if has_grid else 'time_delta'}` needs the time of each row. Pass `time_col=`.")
+    elif freq is not None and has_grid:
+        grid = TimeGrid.of(freq, steps.times, steps.starts)
+    elif freq is None and not time_delta:
+        warn_of_missing_rows(steps.times, steps.starts, steps.ids, table.time_col)
+    channels = [steps.column(name, "cat_cols") for name in cat_cols if name not in table.static_cols]
+    extras = TableChannels(
+        grid, time_delta, missing_flags, tuple(Categories.of(one, limited=False) for one in channels)
+    )
+    return None if extras == TableChannels() else extras
+
+# %% ../../nbs/datablock/table_arguments.ipynb #8bd0e946
+def array_arguments(
+    table: LongTable, steps: Steps, cat_cols: Sequence[Hashable], group_cols: Sequence[Hashable], given: dict
+) -> dict:
+    "The arguments for `from_arrays`: those `given`, with columns and lengths of time read, and what `table` implies."
+    for name, ours in (("static", "static_cols"), ("cat_channels", "cat_cols"), ("groups", "group_col")):
+        if name in given:
+            raise TypeError(f"`{name}` is for `from_arrays`. With a table, name the columns in `{ours}`.")
+    # A subclass's `from_arrays` need not know the arguments that were not asked for
+    found = {name: value for name, value in given.items() if name not in _UNUSED or value is not _UNUSED[name]}
+    if group_cols:
+        found["groups"] = _table_groups(steps, group_cols)
+    if table.static_cols:
+        found["static"] = steps.static(table.static_cols).astype(
+            {c: "category" for c in table.static_cols if c in cat_cols}
+        )
+    if table.extras is not None and (categories := table.extras.categories):
+        found["cat_channels"] = dict(enumerate(categories, -len(categories)))
+    if isinstance(stratify := given.get("stratify"), str):
+        found["stratify"] = steps.constant(find_column(steps.df, stratify, "stratify").name, "stratify", _ONE_SPLIT)
+    for name in ("window", "hop", "gap"):
+        if isinstance(length := given.get(name), str | timedelta | pd.DateOffset):
+            if table.extras is None or table.extras.grid is None:
+                raise ValueError(f"`{name}={length!r}` needs steps of one length. Pass `freq=`, or a number of steps.")
+            found[name] = table.extras.grid.count(length, steps.times, name)
+    if given.get("nan") in FILLING and (
+        empty := [c for c in table.value_cols if blank_cells(steps.column(c, "value_cols")).all()]
+    ):
+        raise ValueError(f"Column {empty[0]!r} has no values to fill from. Leave it out with `value_cols=`.")
+    return found
+
+# %% ../../nbs/datablock/table_arguments.ipynb #2f38e473
+def _table_groups(steps: Steps, group_cols: Sequence[Hashable]) -> pd.DataFrame | NDArray:
+    "The group of each item."
+    fix = "An item must be wholly in one group. If it is several items, add the column to `id_col`."
+    columns = {name: steps.constant(name, "group_col", fix, read_ids) for name in group_cols}
+    return pd.DataFrame(columns) if len(columns) > 1 else columns[group_cols[0]]
 
 # %% ../../nbs/datablock/table_arguments.ipynb #77c7a619
 def split_column(df: pd.DataFrame, valid_col: Hashable, splitter: Splitter | None) -> Hashable:

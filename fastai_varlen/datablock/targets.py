@@ -18,6 +18,7 @@ from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from ..base.cells import is_several, plain_array, warn_of_lookalikes
+from ..base.checks import Ints
 from ..base.guesses import classes_or_amounts
 from .schema import in_column_order, shared_columns
 from .step_targets import SeqTargetBlock, ToSteps, sorted_labels
@@ -62,12 +63,30 @@ def _as_array(ys: Targets) -> NDArray:
     return _boxed(values) if any(map(_is_collection, values)) else _plain(pd.Series(_boxed(values), dtype=object))
 
 
-def as_label_column(ys: Targets, n: int) -> NDArray:
-    "`ys` as an array with a row for each of `n` items."
+def _are_steps(ys: Targets, lens: Ints) -> bool:
+    arrays = isinstance(ys, list | tuple) and all(isinstance(y, np.ndarray | Tensor) for y in ys)
+    return arrays and all(steps in y.shape for y, steps in zip(ys, lens.tolist()))
+
+
+def trimmed_targets(ys: NDArray, full: Ints, lens: Ints) -> NDArray:
+    "If `ys` has a target for each of the `full` steps, only the first `lens` of them."
+    if np.array_equal(full, lens) or not all(_is_collection(y) and not isinstance(y, Set) for y in ys):
+        return ys
+    if all(len(y) == steps for y, steps in zip(ys, full)):
+        return _boxed([y[:steps] for y, steps in zip(ys, lens.tolist())])
+    if all(isinstance(y, np.ndarray) and y.shape[-1] == steps for y, steps in zip(ys, full)):
+        return _boxed([y[..., :steps] for y, steps in zip(ys, lens.tolist())])
+    return ys
+
+
+def as_label_column(ys: Targets, n: int, uncopied_lens: Ints | None = None) -> NDArray:
+    "`ys` as an array with a row for each of `n` items. Arrays with `uncopied_lens` steps are boxed, and not stacked."
     ys = list(ys.views()) if isinstance(ys, Sequences) else ys
     if not _is_collection(ys) or len(ys) != n:
         got = f"{len(ys)} targets" if _is_collection(ys) else repr(ys)
         raise ValueError(f"There are {n} sequences, and `ys` is {got}. Give one target for each sequence.")
+    if uncopied_lens is not None and _are_steps(ys, uncopied_lens):
+        return _boxed([y.detach().cpu().numpy() if isinstance(y, Tensor) else y for y in ys])
     column = _as_array(ys)
     if column.shape[1:] == (1,) and column.dtype.kind in "iu" and not np.isin(column, (0, 1)).all():  # of classes
         column = column[:, 0]

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from numbers import Real
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -24,7 +25,7 @@ from ..base.checks import Ints
 __all__ = ['Slots', 'TimeGrid', 'warn_of_missing_rows']
 
 # %% ../../nbs/datablock/time_grid.ipynb #96efb117
-Freq = float | str | timedelta | pd.DateOffset
+Freq: TypeAlias = float | str | timedelta | pd.DateOffset
 MAX_ADDED_STEPS = 10**8
 _MONTHS = {"M": 1, "Q": 3, "Y": 12}
 

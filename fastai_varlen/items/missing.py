@@ -5,54 +5,94 @@
 # %% ../../nbs/items/missing.ipynb #2b53ae7b
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..base.scope import describe_item
-from ..batch.core import Padded, plain
+from ..batch.core import Dim, Padded, plain
+from ..batch.rows import take_steps
 from .datasets import field_lists
 from .sources import source_of
+from .windows import chunks_of
 
 # %% auto #0
-__all__ = ['fill_missing']
+__all__ = ['trimmed_len', 'channel_means', 'fill_missing']
 
 # %% ../../nbs/items/missing.ipynb #2d35eeef
-_WAYS = ("raise", "linear", "ffill", "mean", "keep")
+FILLING = ("linear", "ffill", "carry", "mean")  # The ways that may need the training means
+_WAYS = ("raise", *FILLING, "keep", "trim")
 
 
 def check_nan_choice(nan: Any) -> None:
     if nan not in _WAYS and not (isinstance(nan, int | float) and not isinstance(nan, bool) and np.isfinite(nan)):
         raise ValueError(f"`nan` must be a number or one of {', '.join(map(repr, _WAYS))}, not {nan!r}.")
 
+# %% ../../nbs/items/missing.ipynb #a78250f9
+def trimmed_len(x: NDArray, dim: int) -> int:
+    "The steps of `x` before its tail of NaN."
+    steps = np.moveaxis(x, dim, 0)
+    if x.dtype.kind not in "fc" or not np.isnan(steps[-1:]).all():
+        return len(steps)
+    real = np.flatnonzero(~np.isnan(steps).all(tuple(range(1, x.ndim))))
+    return int(real[-1]) + 1 if len(real) else 0
+
+# %% ../../nbs/items/missing.ipynb #15783b42
+def channel_means(items: Iterable[NDArray], dim: Dim, enough: int = 1024) -> NDArray[np.float64]:
+    "Each channel's mean over its known values, from `enough` items or until every channel has one. NaN if it has none."
+    totals = counts = np.zeros(())
+    for seen, x in enumerate(items, 1):
+        axis = dim[-1] if isinstance(dim, tuple) else dim
+        for chunk in chunks_of(x, axis):
+            known = np.isfinite(chunk)
+            totals, counts = totals + np.where(known, chunk.real, 0).sum(dim, np.float64), counts + known.sum(dim)
+        if seen >= enough and counts.all():
+            break
+    return np.where(counts > 0, totals / np.maximum(counts, 1), np.nan)
+
+# %% ../../nbs/items/missing.ipynb #419d07a6
+def _refuse_gaps(x: NDArray, nan: str, dim: Dim) -> NoReturn:
+    where = tuple(np.argwhere(~np.isfinite(x))[0].tolist())
+    found = f"There is a {'NaN' if np.isnan(x[where]) else x[where]} at {list(where)} in {describe_item()}."
+    ways = 'choose a way to fill gaps: `nan="linear"`, `"ffill"`, `"mean"`, a number, or `"keep"`.'
+    if nan == "trim":
+        raise ValueError(f'{found} `nan="trim"` takes only NaN at the end, in every channel. Mend the data, or {ways}')
+    if not isinstance(dim, tuple) and np.isfinite(np.moveaxis(x, dim, 0)[: trimmed_len(x, dim)]).all():
+        raise ValueError(f'{found} The NaN are all at its end. If they are padding, pass `nan="trim"`. If not, {ways}')
+    raise ValueError(f"{found} Mend the data, or {ways}")
+
 # %% ../../nbs/items/missing.ipynb #1b56e6dc
 def fill_missing(
     x: NDArray,  # One item, which is left unchanged
     nan: str | float = "raise",  # A way from the table
     dim: Any = -1,  # The time axis
+    *,
+    means: NDArray | None = None,  # Of each channel in the training set
 ) -> NDArray:
     "`x` without NaN or infinite values."
+    if nan == "trim" and not isinstance(dim, tuple):
+        x = take_steps(x, dim % x.ndim, slice(trimmed_len(x, dim)))
     if nan == "keep" or x.dtype.kind not in "fc" or (known := np.isfinite(x)).all():
         return x
-    if nan == "raise":
-        where = tuple(np.argwhere(~known)[0].tolist())
-        raise ValueError(
-            f"There is a {'NaN' if np.isnan(x[where]) else x[where]} at {list(where)} in {describe_item()}. Mend the "
-            'data, or choose a way to fill gaps: `nan="linear"`, `"ffill"`, `"mean"`, a number, or `"keep"`.'
-        )
+    if nan == "raise" or nan == "trim":
+        _refuse_gaps(x, nan, dim)
     if not isinstance(nan, str):
         return np.where(known, x, nan).astype(x.dtype)
     filled = x.copy()
     channels = np.moveaxis(filled, dim[-1] if isinstance(dim, tuple) else dim, -1)
-    for channel in (channels[at] for at in np.ndindex(channels.shape[:-1])):
+    known_means = means is not None and means.shape == channels.shape[:-1]
+    for at in np.ndindex(channels.shape[:-1]):
+        channel, mean = channels[at], means[at] if means is not None and known_means else np.nan
+        if nan == "carry" or not np.isfinite(channel).any():
+            channel[0] = channel[0] if np.isfinite(channel[0]) else mean
         gaps, steps = np.flatnonzero(~np.isfinite(channel)), np.flatnonzero(np.isfinite(channel))
         if not len(steps):
             raise ValueError(f"A channel of {describe_item()} has no values to fill from. Pass a number as `nan=`.")
         if nan == "linear":
             channel[gaps] = np.interp(gaps, steps, channel[steps])
-        elif nan == "ffill":
+        elif nan in ("ffill", "carry"):
             channel[gaps] = channel[steps[np.maximum(np.searchsorted(steps, gaps) - 1, 0)]]
         else:
             channel[gaps] = channel[steps].mean()

@@ -90,17 +90,17 @@ class SeqWindows(Sequences):
 class TargetWindows:
     "The same windows of per-step targets. These may hold text, and so are no `Sequences`."
 
-    def __init__(self, targets: Sequence[NDArray], windows: Windows, dim: int = 0):
-        self.targets, self.windows, self.dim = targets, windows, dim
+    def __init__(self, targets: Sequence[NDArray], windows: Windows):  # Each target has time first
+        self.targets, self.windows = targets, windows
 
     def __len__(self) -> int:
         return len(self.windows.lens)
 
     def window(self, idx: int) -> NDArray:
         owner, start, steps = (int(column[idx]) for column in self.windows)
-        return take_steps(self.targets[owner], self.dim % self.targets[owner].ndim, slice(start, start + steps))
+        return self.targets[owner][start : start + steps]
 
     def __getitem__(self, which: int | NDArray) -> NDArray | TargetWindows:
         if isinstance(which, np.ndarray):
-            return TargetWindows(self.targets, _some(self.windows, which), self.dim)
+            return TargetWindows(self.targets, _some(self.windows, which))
         return self.window(which)
