@@ -43,7 +43,7 @@ MOVED = {
     "feed": "training.forms training.mixing nn.signature",
     "fields": "tfms.collator batch.samples",
     "forms": "batch.forms",
-    "frames": "datablock.long_tables",
+    "frames": "datablock.long_tables datablock.steps",
     "gather": "training.gather batch.core",
     "labels": "datablock.targets",
     "layers": "nn.layers nn.recurrent nn.attention",

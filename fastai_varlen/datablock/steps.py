@@ -123,7 +123,7 @@ class Steps:
 # %% ../../nbs/datablock/steps.ipynb #903253fd
 def item_codes(df: pd.DataFrame, id_cols: Sequence[Hashable]) -> tuple[Ints, NDArray]:
     "The item of each row, and each item's id: a tuple for several columns. Without any, the table is one item."
-    codes, columns = np.zeros(len(df), np.int64), []
+    codes, columns = np.zeros(len(df), np.int64), list[pd.Series]()
     for name in id_cols:
         column = unambiguous(read_ids(require_filled(find_column(df, name, "id_col", by_position=False))))
         places, ids = pd.factorize(column)

@@ -24,6 +24,7 @@ from .datasets import describe_source, raw_items
 from .rows import ArrowRows, passed_on_lens
 from .sequences import Sequences, Which
 from .sources import SeqSource, lens_from_block
+from .windows import TargetWindows
 
 # %% auto #0
 __all__ = ['Column', 'StoredColumn', 'SeqColumn', 'LabelColumn', 'LiveColumn', 'CategoryColumn', 'ColumnItems']
@@ -157,13 +158,13 @@ class ColumnItems:
 
     def __init__(
         self,
-        columns: Sequence[Sequences | NDArray],  # Each of the whole source
+        columns: Sequence[Sequences | NDArray | TargetWindows],  # Each of the whole source
         source_places: Ints | None = None,  # The rows that these items are; `None` is all
     ):
         self.columns, self.source_size = columns, len(columns[0])
         self.source_places = np.arange(self.source_size) if source_places is None else source_places
 
-    def column(self, field: int) -> Sequences | NDArray:
+    def column(self, field: int) -> Sequences | NDArray | TargetWindows:
         return self.columns[field][self.source_places]
 
     def __len__(self) -> int:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -42,8 +43,9 @@ class Predictions(list):
     ids: NDArray | None = None  # Of the items, if they came from a table
 
 
-def _whole_items(xs: Sequence | Sequences, source: ToSeq) -> Sequences:
+def _whole_items(xs: Sequence | Sequences, dls: SeqDataLoaders) -> Sequences:
     "`xs` as training had them before they were cut. What may not fit in memory is read a window at a time."
+    source = cast(ToSeq, source_of(field_lists(dls.train_ds)[0]))
     if is_stored(xs) and source.schema is not None:
         stored, _ = read_inputs(xs, time_axis(source.pad), source.nan, copy=False)
         if source.schema.fits(stored.item_shape):
@@ -103,8 +105,8 @@ def predict_sequences(
         if per_step:  # every step needs a window
             grid = replace(grid, hop=min(grid.hop, grid.width), tail=grid.tail.replace("drop", "shift"))
         items, ids = dls.read_items(xs, static=static)
-        first, *others = items.columns if isinstance(items, ColumnItems) else [items]
-        whole = _whole_items(first, source_of(field_lists(dls.train_ds)[0]))
+        first, *others = cast(list, items.columns if isinstance(items, ColumnItems) else [items])
+        whole = _whole_items(first, dls)
         windows = grid.cut(whole.lens)
         cut = ColumnItems([SeqWindows(whole, windows), *(column[windows.owners] for column in others)])
         found = Predictions(_joined(learn.get_preds(dl=dls.test_dl(cut))[0], windows, per_step, agg))
