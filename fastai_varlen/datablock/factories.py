@@ -128,7 +128,7 @@ class SeqDataLoaders(DataLoaders):
         cls,
         df: pd.DataFrame,  # A row for each time step; also from polars, pyarrow or `datasets`
         *,
-        id_col: Columns = None,  # Which item a row belongs to: one column or several. `None` is one trace, for `window`
+        id_col: Columns,  # Which item a row belongs to: one column or several. `None` makes the table one trace
         y_col: Hashable | list[Hashable],  # The target, or a list of columns for several
         time_col: Hashable | None = None,  # Sorts each item's rows; `None` keeps the table's order
         value_cols: Columns = None,  # The channels; `None` is every other column
@@ -151,7 +151,7 @@ class SeqDataLoaders(DataLoaders):
         df, kwargs = as_table(df), kwargs | {"stratify": stratify, "window": window, "hop": hop}
         one_way_to_split(splits=kwargs.get("splits"), valid_col=valid_col, splitter=splitter, group_col=group_col)
         if id_col is None and window is None:
-            raise TypeError("Pass `id_col=`, the column that names each row's item, or `window=` to cut up one trace.")
+            raise TypeError("With `id_col=None` the table is one item. Pass `window=` to cut it up, or name a column.")
         if missing_flags or (freq is not None and freq is not False):
             kwargs.setdefault("nan", "carry")
         group_cols, cat_cols = column_names(df, group_col, "group_col"), column_names(df, cat_cols, "cat_cols")

@@ -199,7 +199,7 @@ def test_static_values_come_in_any_form(static):
         ({"cat_cols": "y"}, ValueError, "'y' is the target"),
         ({"value_cols": None}, TypeError, "'site' is not numeric.*cat_cols"),
         ({"group_col": "patient", "splits": ([0], [1])}, ValueError, "Pass only one"),
-        ({"id_col": None}, TypeError, "Pass `id_col=`"),
+        ({"id_col": None}, TypeError, "Pass `window=`"),
     ],
 )
 def test_a_misused_column_is_named(kwargs, error, message):

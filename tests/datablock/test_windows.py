@@ -104,7 +104,8 @@ def test_an_item_gets_the_mean_or_the_maximum_of_its_windows():
 
 def test_an_export_cuts_a_table_as_training_did(tmp_path):
     df = pd.DataFrame({"t": pd.to_timedelta(TRACE[0], "s"), "v": TRACE[0], "y": TAGS, "gear": TAGS[::-1]})
-    dls = SeqDataLoaders.from_df(df, time_col="t", y_col="y", cat_cols="gear", per_step=True, freq="1s", window="1min")
+    columns = {"id_col": None, "time_col": "t", "y_col": "y", "cat_cols": "gear"}
+    dls = SeqDataLoaders.from_df(df, **columns, per_step=True, freq="1s", window="1min")
     learn = seq_learner(dls, config={"channels": (4,)})
     learn.export(tmp_path / "model.pkl")
     with pytest.warns(UserWarning, match="pickle"):
