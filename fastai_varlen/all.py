@@ -54,6 +54,7 @@ from .loaders.normalize import MaskedStats, SeqNormalize
 from .loaders.planned import PlannedDL
 from .loaders.sequence import SequenceDL
 from .nn.attention import MaskedAttention
+from .nn.by_length import ByLength
 from .nn.ctc import CTCLoss
 from .nn.layers import MaskedBatchNorm, MaskedConv, MaskedResBlock, MaskedSequential, StepNorm
 from .nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE

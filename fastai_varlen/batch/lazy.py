@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from ..base.checks import Ints
 
 # %% auto #0
-__all__ = ['Padding', 'LazyPadding', 'is_lazy']
+__all__ = ['Padding', 'LazyPadding', 'is_lazy', 'built']
 
 # %% ../../nbs/batch/lazy.ipynb #2f550edb
 _METADATA = {"shape", "dtype", "ndim", "layout", "requires_grad", "is_nested", "is_sparse"}
@@ -112,7 +112,9 @@ class LazyPadding(Tensor):
             return func(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -120,3 +122,8 @@ class LazyPadding(Tensor):
 def is_lazy(x: object) -> TypeGuard[LazyPadding]:
     "Is `x` a `LazyPadding` that nobody has looked at?"
     return isinstance(x, LazyPadding) and x._built is None
+
+# %% ../../nbs/batch/lazy.ipynb #0cf351d4
+def built(x: Tensor) -> Tensor:
+    "`x` as an ordinary tensor."
+    return x.built() if isinstance(x, LazyPadding) else x

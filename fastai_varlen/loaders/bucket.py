@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints, check_count
-from ..batch.core import Padded
+from ..batch.core import Carrier, Padded
 from ..batch.dicts import DictBatch
 from ..batch.samples import fields_of
 from ..items.datasets import Indexable
@@ -24,6 +24,7 @@ from fastai_varlen.items.sources import (
     lens_after,
 )
 from .epoch_plans import PlanCache
+from .leaning import warn_if_leaning
 from .measuring import MeasuredDL
 from .weights import Weights, item_weights, split_weights
 from ..planning.plan import Batching, Plan, warn_unused_bs
@@ -55,7 +56,9 @@ def _warn_if_over_budget(dl: BucketDL, batch: tuple) -> tuple:
     data = field.data if isinstance(field := fields_of(batch)[at], Padded) else field
     if isinstance(data, Tensor | DictBatch) and isinstance(shaper.dim, int) and data.shape[0] >= 2 * dl.min_bs:
         width = data.width if isinstance(data, DictBatch) else data.shape[shaper.dim + (shaper.dim >= 0)]
-        if data.shape[0] * item_costs(np.array([width]), dl.cost)[0] > dl.budget:
+        is_summed = dl.plans_packed and isinstance(field, Carrier)
+        widths = field.extent.lens.numpy() if is_summed else np.full(data.shape[0], width)
+        if item_costs(widths, dl.cost).sum() > dl.budget:
             warnings.warn(
                 "A batch exceeds the `budget`, since its items are longer than planned. Correct `lens` or "
                 "`length_func`, or give the transform that lengthens them an `out_lens` method.",
@@ -132,7 +135,10 @@ class BucketDL(MeasuredDL):
     def batching(self) -> Batching:
         limits = self.bs, self.budget, self.max_bs
         min_bs = min(self.min_bs, self.max_bs or self.min_bs, self.min_bs if self.budget else self.bs)
-        return Batching(*limits, self.shuffle, self.mix, self.drop_last, bool(self.widths), min_bs=min_bs, by=self.by)
+        batching = Batching(
+            *limits, self.shuffle, self.mix, self.drop_last, bool(self.widths), min_bs=min_bs, by=self.by
+        )
+        return batching.for_packing() if self.plans_packed else batching
 
     def weights(self) -> NDArray | None:
         "How often an epoch draws each item, in proportion, or `None` if it takes each once."
@@ -169,6 +175,8 @@ class BucketDL(MeasuredDL):
         return self.batching.cut(order, self.length_table())
 
     def __iter__(self) -> Iterator:
+        if self.shuffle and self.batching.mix != 1:
+            warn_if_leaning(self)
         measured = self.in_memory and not (self._lens_given or self.length_func)
         if self.budget is None or self.one_ordered_batch or measured or not self.n:
             return super().__iter__()

@@ -22,6 +22,8 @@ from ..items.columns import Column, StoredColumn
 from ..items.stages import staged_columns
 from .planned import PlannedDL
 from ..tfms.batchwise import run_beside_lens, with_lens_of, without_lens
+from ..tfms.collator import Collator
+from ..tfms.lazy import Lazily
 from ..tfms.router import ShapeFields, is_text_padder
 
 # %% auto #0
@@ -58,6 +60,10 @@ class CollatingDL(PlannedDL):
     @property
     def shaper(self) -> ShapeFields:
         return next(tfm for tfm in self.before_batch.fs if isinstance(tfm, ShapeFields))
+
+    def _collator(self) -> Collator:
+        only_ours = len(self.before_batch.fs) == 1 and not self.after_batch.fs  # a transform needs the rectangle
+        return Lazily(self.shaper) if self.viewing.lazy and only_ours else self.shaper
 
     def field_kinds(self) -> list[type]:
         "The type of each field of a sample, after the item transforms."
@@ -119,7 +125,7 @@ class CollatingDL(PlannedDL):
         if not stored or per_item or not self._is_stock("create_item", "do_item", "do_batch", "create_batch"):
             return super().fetch(idxs)
         columns, kinds = [column.take(idxs) for column in stored], [column.kind for column in stored]
-        return tuple(self.shaper.collate_columns(columns, kinds, self.training, self._lens_for()))
+        return tuple(self._collator().collate_columns(columns, kinds, self.training, self._lens_for()))
 
     def do_batch(self, samples: Sequence) -> Any:
         tfms, lens_for, split_idx = list(self.before_batch.fs), self._lens_for(), self.before_batch.split_idx
@@ -138,7 +144,7 @@ class CollatingDL(PlannedDL):
 
     def _collate(self, samples: Sequence, lens_for: int) -> Any:
         columns = columns_of(samples)
-        fields = self.shaper.collate_columns(columns, [type(one[0]) for one in columns], self.training, lens_for)
+        fields = self._collator().collate_columns(columns, [type(one[0]) for one in columns], self.training, lens_for)
         return (
             tuple(fields)
             if isinstance(samples[0], list) and has_fields(samples[0])

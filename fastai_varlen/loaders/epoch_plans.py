@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from ..base.checks import Ints
 from .arguments import own_settings
+from .view import Viewing
 from ..planning.plan import Plan
 
 # %% auto #0
@@ -37,9 +38,12 @@ class Planner(Protocol):
     one_ordered_batch: bool
     after_item: Pipeline
     after_batch: Pipeline
+    viewing: Viewing
 
     @property
     def epoch(self) -> int: ...
+    @property
+    def plans_packed(self) -> bool: ...
     @property
     def training(self) -> bool: ...
     def prepare_epoch(self, epoch: int) -> None: ...
@@ -60,13 +64,13 @@ class PlanCache:
 
     def __init__(self) -> None:
         self._plans: dict[str, tuple[object, Plan]] = {}
-        self._fingerprint: tuple[object, int] = None, 0
+        self._fingerprints: dict[bool, tuple[object, int]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(self), ()  # plans are made again from the seed
 
     def _planned(self, dl: Planner, name: str, source: Hashable, work: Callable[[], Batches]) -> Plan:
-        key = (source, dl.epoch, dl.training, _settings(dl))
+        key = (source, dl.epoch, dl.training, dl.plans_packed, _settings(dl))
         if name not in self._plans or self._plans[name][0] != key:
             self._plans[name] = key, Plan.from_batches(work() if dl.n else [])
         return self._plans[name][1]
@@ -93,7 +97,8 @@ class PlanCache:
 
     def fingerprint(self, dl: Planner) -> int:
         "Changes with whatever changes the batches: the first epoch under a fixed seed stands for them all."
-        if self._fingerprint[0] != (settings := _settings(dl)):
+        packed, settings = dl.viewing.packed, _settings(dl)
+        if packed not in self._fingerprints or self._fingerprints[packed][0] != settings:
             probe = dl.new(seed=0, epoch=0).epoch_plan()
-            self._fingerprint = settings, zlib.crc32(probe.flat().tobytes() + probe.sizes.tobytes())
-        return self._fingerprint[1]
+            self._fingerprints[packed] = settings, zlib.crc32(probe.flat().tobytes() + probe.sizes.tobytes())
+        return self._fingerprints[packed][1]

@@ -60,6 +60,11 @@ class EpochDL(FetchingDL):
     def epoch(self) -> int:
         return self.progress.epoch
 
+    @property
+    def plans_packed(self) -> bool:
+        "Is the plan for a model that computes no padding?"
+        return self.viewing.packed and not self.progress.bucketed
+
     def set_epoch(self, epoch: int) -> None:
         "Choose the epoch of the next pass. Without a call, a training loader moves on after each pass."
         check_count("epoch", epoch, least=0)
@@ -67,11 +72,14 @@ class EpochDL(FetchingDL):
 
     def state_dict(self) -> dict[str, int]:
         "Where the loader stands, as a few plain integers."
-        return self.progress.state(self._plans.fingerprint(self))
+        plain = self._plans.fingerprint(self.view(packed=False))
+        is_packed = self.progress.stands_in_packed(self.viewing.packed)
+        ours = self._plans.fingerprint(self.view(packed=True)) if is_packed else plain
+        return self.progress.state(ours) | ({} if ours == plain else {"packed": 1})
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         "Make the next pass go on from where `state` was taken, without loading the batches before."
-        self.progress.load(state, self._plans.fingerprint(self))
+        self.progress.load(state, self._plans.fingerprint(self.view(packed=bool(state.get("packed")))))
 
     def get_idxs(self) -> list[int]:
         return self._plans.own(self).flat().tolist()
@@ -95,7 +103,8 @@ class EpochDL(FetchingDL):
         self.before_iter()
         (plan, keys), progress = self.pass_plan(), self.progress
         epoch, todo, shard = self.epoch, slice(progress.start, None), self.shard
-        with progress.one_pass(len(plan), self.shuffle or self.training, shard.n_ranks if shard else 1) as count_batch:
+        advance, n_ranks = self.shuffle or self.training, shard.n_ranks if shard else 1
+        with progress.one_pass(len(plan), advance, n_ranks, self.plans_packed) as count_batch:
             for step, (batch, batch_keys) in enumerate(self._fetched(plan[todo], keys[todo], epoch), todo.start):
                 count_batch()
                 if shard:

@@ -15,7 +15,8 @@ from fastai.interpret import Interpretation
 from fastai.learner import Learner, SkipToEpoch
 
 # %% auto #0
-__all__ = ['caller', 'caller_named', 'Lineage', 'top_losses_shown', 'check_not_behind', 'LoaderAdapter', 'as_learner_sees']
+__all__ = ['caller', 'caller_named', 'Lineage', 'top_losses_shown', 'check_not_behind', 'LoaderAdapter', 'adapted_for',
+           'as_learner_sees']
 
 # %% ../../nbs/loaders/lineage.ipynb #d941c773
 def caller(method: Callable[..., object]) -> Any:
@@ -91,9 +92,13 @@ class LoaderAdapter:
         "`dl` as the learner should see it."
         raise NotImplementedError
 
+# %% ../../nbs/loaders/lineage.ipynb #50f3d43e
+def adapted_for(learn: Learner, dl: TfmdDL) -> TfmdDL:
+    "`dl` as `learn` would use it."
+    return next((cb.adapt(dl) for cb in learn.cbs if isinstance(cb, LoaderAdapter)), dl)
+
 # %% ../../nbs/loaders/lineage.ipynb #75368f49
 def as_learner_sees(dl: TfmdDL) -> TfmdDL:
     "`dl`, adapted if `show_results` or `summary` is asking: they fetch their batch before any callback has run."
     learn = caller_named(Learner, "show_results", "summary")
-    adapters = (cb for cb in (() if learn is None else learn.cbs) if isinstance(cb, LoaderAdapter))
-    return next((cb.adapt(dl) for cb in adapters), dl)
+    return dl if learn is None else adapted_for(learn, dl)

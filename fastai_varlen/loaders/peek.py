@@ -95,7 +95,7 @@ def _in_small_parts(idxs: Ints, costs: np.ndarray) -> list[Ints]:
 
 
 def _planned_batches(dl: PlannedDL, max_items: int | None) -> Iterator[Look]:
-    dl, idxs = dl.view(peeking=True, shard=None), _some(dl.n, max_items)
+    dl, idxs = dl.view(peeking=True, shard=None, packed=False, lazy=False), _some(dl.n, max_items)
     with _without_augmentation(dl):
         if hasattr(type(dl), "costs"):
             costs = dl.costs()

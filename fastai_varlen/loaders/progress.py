@@ -29,6 +29,9 @@ class Progress:
     resumed: bool = False  # Was a state loaded since the last pass?
     moves: int = 0  # Rises with every change of place, so that an abandoned pass cannot undo a later one
     ranks: int = 1  # Processes that share the pass; with several, `start` and `reached` count their steps
+    packed: bool = False  # Does that pass follow the plan of a packing learner?
+    packing: bool = False  # Has any?
+    bucketed: bool = False  # Did the run resume from the state of a bucketed one? Then it stays so
 
     def move_to(self, epoch: int) -> None:
         "Go to the start of `epoch`, unless a resumed pass of it is still to come."
@@ -37,14 +40,21 @@ class Progress:
         self.reached, self.moves = None, self.moves + 1
 
     @contextmanager
-    def one_pass(self, n_batches: int, advance: bool, ranks: int = 1) -> Iterator[Callable[[], None]]:
+    def one_pass(
+        self, n_batches: int, advance: bool, ranks: int = 1, packed: bool = False
+    ) -> Iterator[Callable[[], None]]:
         "Follow a pass, through a function to call for each batch. If `advance`, the pass uses up its epoch."
         if self.start and ranks != self.ranks:
             raise ValueError(
                 f"This state stopped in mid-epoch on {self.ranks} process(es), and cannot go on with {ranks}. Launch "
                 f"as before, or start the epoch anew: `load_state_dict(state | {{'batches': 0}})`."
             )
-        self.moves, self.ranks = self.moves + 1, ranks
+        if self.start and self.packed and not packed:
+            raise ValueError(
+                "This state stopped in mid-epoch in a packing learner, whose batches are not this pass's. Make the "
+                "learner as before, or start the epoch anew: `load_state_dict(state | {'batches': 0})`."
+            )
+        self.moves, self.ranks, self.packed, self.packing = self.moves + 1, ranks, packed, self.packing or packed
         epoch, start, done, moves, self.resumed = self.epoch, self.start, self.start, self.moves, False
 
         def count_batch() -> None:
@@ -58,6 +68,11 @@ class Progress:
         finally:
             if self.moves == moves and (done == n_batches or done - start > 1):  # one batch is only a look
                 self.epoch, self.start = epoch + advance, 0
+
+    def stands_in_packed(self, seen_packed: bool) -> bool:
+        "Does the place belong to a packing learner's run? `seen_packed` says that such a learner is asking."
+        done = self.start if self.reached is None else self.reached[1]
+        return self.packed if done else not self.bucketed and (self.packing or seen_packed)
 
     def state(self, fingerprint: int) -> dict[str, int]:
         "The place, with a format version and a `fingerprint` of the loader's batching."
@@ -80,4 +95,5 @@ class Progress:
             )
         self.move_to(state["epoch"])
         self.seed, self.start, self.resumed = state["seed"], state["batches"], True
-        self.ranks = state.get("ranks", 1)
+        self.ranks, self.packed = state.get("ranks", 1), bool(state.get("packed"))
+        self.packing, self.bucketed = self.packed, not self.packed and bool(self.epoch or self.start)

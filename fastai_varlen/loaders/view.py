@@ -24,13 +24,15 @@ class Viewing:
     "All that differs between a loader and its views."
 
     lens: bool = False  # Does every sequence come with its lengths, for `VarLenCallback`?
+    packed: bool = False  # Is the plan for a model that computes no padding?
+    lazy: bool = False  # Is the padded rectangle built only if somebody looks at it?
     shard: Shard | None = None  # This process's part of the pass
     peeking: bool = False  # Is this a look at training items without their augmentation, in which skips do no harm?
     labels: bool = False  # Does a recommender's training batch come as `(user, items, labels)`, like evaluation's?
 
     def for_clone(self) -> Viewing:
         "What a test set or an export keeps: nothing that belongs to one pass."
-        return replace(self, shard=None, peeking=False)
+        return replace(self, lazy=False, shard=None, peeking=False)
 
 # %% ../../nbs/loaders/view.ipynb #8cf73a84
 def _viewing_property(name: str) -> property:

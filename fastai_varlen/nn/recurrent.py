@@ -5,6 +5,8 @@
 # %% ../../nbs/nn/recurrent.ipynb #03d1adfb
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -37,11 +39,15 @@ def _stairs(layout: Layout, backwards: bool) -> Rectangles:
     return Rectangles(layout, places, real)
 
 
+def _first_items(n: int, state: Tensor) -> Tensor:
+    return state[:, :n].contiguous()
+
+
 def _climb(rnn: nn.Module, steps: Tensor, layout: Layout, backwards: bool) -> Tensor:
     stairs = layout.once(("stairs", backwards), lambda: _stairs(layout, backwards))
     outputs, state = [], None
     for stair in stairs.split(steps):
-        state = tree_map_only(Tensor, lambda part, n=stair.shape[1]: part[:, :n].contiguous(), state)
+        state = tree_map_only(Tensor, partial(_first_items, stair.shape[1]), state)
         output, state = rnn(stair.transpose(0, 1), state)
         outputs.append(output.transpose(0, 1))
     return stairs.join(outputs)

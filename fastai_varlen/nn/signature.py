@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..batch.core import Carrier, lens_as
@@ -25,15 +26,18 @@ def inner_model(model: Any) -> nn.Module:
     return model
 
 # %% ../../nbs/nn/signature.ipynb #73fd73d2
-@cache
 def _names_of(forward: Callable) -> tuple[str, ...]:
     return tuple(name for name in inspect.signature(forward).parameters if name != "self")
+
+
+_known_names_of = cache(_names_of)
 
 
 def argument_names(model: nn.Module) -> tuple[str, ...]:
     model = inner_model(model)
     forward = getattr(model, "forward", model)
-    return _names_of(getattr(forward, "__func__", forward))
+    names_of = _names_of if torch.compiler.is_compiling() else _known_names_of  # the compiler warns of caches
+    return names_of(getattr(forward, "__func__", forward))
 
 # %% ../../nbs/nn/signature.ipynb #d663f944
 def asked_for(model: nn.Module) -> frozenset[str]:

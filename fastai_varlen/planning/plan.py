@@ -9,7 +9,7 @@ import math
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import overload
 
 import numpy as np
@@ -155,6 +155,10 @@ class Batching:
             return SizeLimit(self.size, least=self.min_bs, avoid_single=self.shuffle)
         kind = PackedBudget if self.packed else PaddedBudget
         return kind(self.budget, self.max_bs, least=self.min_bs, avoid_single=self.shuffle)
+
+    def for_packing(self) -> Batching:
+        "For a model that computes no padding: random batches, unless the user chose a `mix` or few widths."
+        return replace(self, packed=True, mix=1 if self.mix is None and not self.few_widths else self.mix)
 
     def room(self, costs: NDArray) -> Ints:
         "For each item, the size of the largest padded batch that may hold it under the budget."

@@ -146,6 +146,15 @@ class Shaper(Collator):
             )
         self.check(rows.lens)
         widths = self.widths(rows.lens.max(0))
+        batch = self.rectangle(rows, widths, kind)
+        if not with_lens:
+            return batch
+        lens = self.real_steps(rows.lens, widths)
+        padded = Padded.create(batch, lens if isinstance(self.dim, tuple) else lens[:, 0].copy(), self.dim, self.side)
+        return padded if isinstance(rows.arrays[0], np.ndarray) else padded.to(batch.device)
+
+    def rectangle(self, rows: Rows, widths: Ints, kind: type) -> Tensor:
+        "`rows` as one tensor of those widths."
         filled = rows.new_batch(widths.tolist())
         self.fill(filled, rows)
         batch = filled if isinstance(filled, Tensor) else torch.from_numpy(filled)
@@ -153,11 +162,7 @@ class Shaper(Collator):
             batch = batch.as_subclass(kind)
             if isinstance(batch, TensorSeq) and batch.time_dim != self.dim:
                 batch.time_dim = self.dim
-        if not with_lens:
-            return batch
-        lens = self.real_steps(rows.lens, widths)
-        padded = Padded.create(batch, lens if isinstance(self.dim, tuple) else lens[:, 0].copy(), self.dim, self.side)
-        return padded if isinstance(filled, np.ndarray) else padded.to(filled.device)
+        return batch
 
     def real_steps(self, lens: Ints, widths: Ints) -> Ints:
         "How much of each shaped row is the item itself."

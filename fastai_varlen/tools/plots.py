@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from ..base.checks import Ints, as_lens
+from ..training.packing import ComputedWidths
 
 # %% auto #0
 __all__ = ['plot_batches', 'plot_lengths']
@@ -24,6 +25,7 @@ def plot_batches(
     ax: Axes | None = None,
     *,
     widths: Ints | None = None,  # Each item's own padded width, if a transform rounds it up
+    computed: ComputedWidths | None = None,  # For packed batches: the steps that are computed for each item
     max_batches: int = 12,  # Draw only the first so many
     title: str | None = None,
 ) -> Axes:
@@ -33,7 +35,8 @@ def plot_batches(
     gap = sum(map(len, shown)) / 100
     for batch in shown:
         edges, width = top + np.arange(len(batch) + 1), (lens if widths is None else widths)[batch].max()
-        ax.fill_betweenx(edges[[0, -1]], 0, width, color="0.8", linewidth=0, label=None if top else "padding")
+        padded = np.full(len(batch), width) if computed is None else computed(lens[batch], width)
+        ax.stairs(padded, edges, orientation="horizontal", fill=True, color="0.8", label=None if top else "padding")
         ax.stairs(lens[batch], edges, orientation="horizontal", fill=True, color="C0", label=None if top else "data")
         top = edges[-1] + gap
     ax.set(ylim=(top, -gap), yticks=[], xlabel="steps", ylabel=f"{len(shown)} batches", title=title)

@@ -17,57 +17,53 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.data.transforms import Categorize, RegressionSetup
+from fastai.learner import Learner
 from matplotlib.ticker import PercentFormatter
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from ..batch.samples import fields_of
-from ..items.columns import LabelColumn
-from ..items.datasets import field_lists
 from ..loaders.bucket import BucketDL
+from ..loaders.leaning import cheap_labels
+from ..loaders.lineage import adapted_for
 from ..loaders.planned import PlannedDL
 from ..planning.plan import Plan
 from .plots import plot_batches, plot_lengths
 from .stats import BatchStats, FieldSteps, length_signal
+from ..training.callback import VarLenCallback
+from ..training.packing import ComputedWidths
+from ..training.ranks import find_callback
 
 # %% auto #0
 __all__ = ['BatchReport', 'batch_report']
 
-# %% ../../nbs/tools/report.ipynb #11bf7950
+# %% ../../nbs/tools/report.ipynb #4408c78f
 _MIXES = (0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1)
 _MAX_LABELS = 20_000  # Enough to judge what length tells about the label
-
-
-def _labels(dl: BucketDL, idxs: NDArray) -> NDArray | None:
-    "The class or the number of each item in `idxs`, if that takes no loading of inputs."
-    at, fields = dl.shaper.n_inp or 1, field_lists(dl.dataset)
-    if at < len(dl.columns) and isinstance(column := dl.columns[at], LabelColumn):
-        labels = column.labels[idxs]
-    elif at < len(fields) and type(fields[at].tfms.fs[-1]) in (Categorize, RegressionSetup):
-        labels = [fields[at][idx].tolist() for idx in idxs.tolist()]
-    elif not fields and dl.in_memory and at < len(dl.field_kinds()):
-        labels = [fields_of(dl.dataset[idx])[at] for idx in idxs.tolist()]
-    else:
-        return None
-    return np.asarray(labels) if all(np.ndim(label) == 0 for label in labels) else None
 
 # %% ../../nbs/tools/report.ipynb #7ef498d9
 class BatchReport:
     "What `batch_report` returns. It displays itself, and `table`, `facts` and `advice` hold what it shows."
 
-    def __init__(self, dl: BucketDL, planner: Callable[[int], Plan], labels: ArrayLike | None = None):
+    def __init__(
+        self,
+        dl: BucketDL,
+        planner: Callable[[int], Plan],
+        labels: ArrayLike | None = None,
+        *,
+        computed: ComputedWidths | None = None,
+    ):
+        self.computed = computed
         self.dl, self.fields, self.is_bucketed = dl, FieldSteps.of(dl), planner == dl.plan
-        self.stats, self.random = BatchStats.of(planner, self.fields), self.trial(mix=1)
+        self.stats, self.random = BatchStats.of(planner, self.fields, computed), self.trial(mix=1)
         self.lens = np.maximum.reduce([field.lens.prod(1) for field in self.fields])
         idxs = np.random.default_rng(0).permutation(dl.n)[:_MAX_LABELS]
         if labels is not None and np.shape(labels) != (dl.n,):
             raise ValueError(f"`labels` needs one class or number for each of the loader's {dl.n} items.")
-        self.labels = _labels(dl, idxs) if labels is None else np.asarray(labels)[idxs]
+        self.labels = cheap_labels(dl, idxs) if labels is None else np.asarray(labels)[idxs]
         self.signal = None if self.labels is None or dl.n < 20 else length_signal(self.lens[idxs], self.labels)
 
     def trial(self, **changes: Any) -> BatchStats:
-        "The figures of a shuffling `BucketDL` with other `mix`, `bs`, `budget`, `max_bs` or `drop_last`."
-        batching = replace(self.dl.batching, shuffle=True, **changes)
+        "The figures of a shuffling `BucketDL`, padded, with other `mix`, `bs`, `budget`, `max_bs` or `drop_last`."
+        batching = replace(self.dl.view(packed=False).batching, shuffle=True, **changes)
         return BatchStats.of(lambda epoch: self.dl.plan_with(batching, epoch), self.fields)
 
     @cached_property
@@ -90,7 +86,8 @@ class BatchReport:
                 "Items dropped each epoch": f"{self.dl.n - len(np.unique(stats.plan.flat())):,}",
             }
 
-        return pd.DataFrame({"This loader": column(self.stats), "Random batches": column(self.random)})
+        names = ("This loader", "Random batches") if self.computed is None else ("This learner", "Random, padded")
+        return pd.DataFrame(dict(zip(names, map(column, (self.stats, self.random)))))
 
     @property
     def facts(self) -> dict[str, str]:
@@ -136,7 +133,8 @@ class BatchReport:
         _, (lengths, batches, curve) = plt.subplots(1, 3, figsize=figsize, layout="constrained")
         plot_lengths(self.lens, lengths).set_title("Lengths")
         field = max(self.fields, key=lambda one: one.widths.sum())
-        plot_batches(field.kept.prod(1), self.stats.plan, batches, widths=field.widths.prod(1), title="First batches")
+        title, widths = "First batches" + ", packed" * bool(self.computed), field.widths.prod(1)
+        plot_batches(field.kept.prod(1), self.stats.plan, batches, widths=widths, computed=self.computed, title=title)
         batches.legend(loc="lower right", fontsize=8)
         points = np.array([(stats.repeat, stats.waste) for stats in self.curve.values()])
         curve.plot(*points.T, ".-", color="0.5")
@@ -144,7 +142,13 @@ class BatchReport:
             place, right = points[_MIXES.index(mix)], mix == 0
             style = {"textcoords": "offset points", "fontsize": 8, "ha": "right" if right else "left"}
             curve.annotate(f"mix={mix}", place, (0, 6) if right else (6, -3), **style)
-        curve.plot(self.stats.repeat, self.stats.waste, "o", color="C3", label="this loader")
+        curve.plot(
+            self.stats.repeat,
+            self.stats.waste,
+            "o",
+            color="C3",
+            label="this learner" if self.computed else "this loader",
+        )
         curve.set(xlabel="repeat", ylabel="waste", title="The trade-off")
         curve.set_ylim(bottom=0)
         for axis in (curve.xaxis, curve.yaxis):
@@ -185,7 +189,7 @@ def _on_mixing(report: BatchReport) -> Iterator[str]:
     if not report.is_bucketed:
         if (ours := report.trial()).waste < now.waste - 0.02:
             yield offer("Group by length", [("dl_type=BucketDL", ours)])
-    elif report.dl.shuffle:
+    elif report.dl.shuffle and report.computed is None:
         options = _other_settings(report)
         leaner = [
             one for one in options if one[1].waste < now.waste - 0.03 and one[1].repeat < max(now.repeat, 0.2) + 0.03
@@ -212,12 +216,16 @@ def _on_limits(report: BatchReport) -> Iterator[str]:
 
 def _on_labels(report: BatchReport) -> Iterator[str]:
     signal = report.signal
-    if signal is not None and report.dl.shuffle and signal[0] - signal[1] > 0.2 * (1 - signal[1]):
-        yield "Length predicts the label, so each batch leans to a few labels. Avoid BatchNorm, or raise `mix`."
+    on_buckets = report.dl.shuffle and report.dl.batching.mix != 1
+    if signal is not None and on_buckets and signal[0] - signal[1] > 0.2 * (1 - signal[1]):
+        yield (
+            "Length predicts the label, so each batch leans to a few labels. Train on random batches with `pack=True`, "
+            "or else avoid BatchNorm and raise `mix`."
+        )
 
 
 def _on_shapes(report: BatchReport) -> Iterator[str]:
-    if (shapes := report.stats.shapes) > 32:
+    if report.computed is None and (shapes := report.stats.shapes) > 32:
         yield f"Under `torch.compile` or cuDNN autotuning, `n_widths=8` spares most of the {shapes} shapes."
 
 
@@ -225,13 +233,15 @@ _ADVISERS = (_on_mixing, _on_limits, _on_labels, _on_shapes)
 
 # %% ../../nbs/tools/report.ipynb #b2eb7dd8
 def batch_report(
-    dl: TfmdDL
-    | DataLoaders,  # A `BucketDL` or a stock fastai loader of sequences; of `DataLoaders`, the training loader
+    dl: TfmdDL | DataLoaders | Learner,  # A loader of sequences, or what holds one for training
     *,
-    labels: ArrayLike
-    | None = None,  # A class or a number for each item, where the dataset cannot give them by themselves
+    labels: ArrayLike | None = None,  # A class or a number for each item, if the dataset cannot give them cheaply
 ) -> BatchReport:
     "Lengths, padding, randomness and limits of `dl`, beside those of random batches, with advice."
+    computed = None
+    if isinstance(dl, Learner):
+        callback = find_callback(dl, VarLenCallback)
+        dl, computed = adapted_for(dl, dl.dls.train), None if callback is None else callback.computed_widths()
     dl = dl.train if isinstance(dl, DataLoaders) else dl
     if not isinstance(dl, TfmdDL) or (isinstance(dl, PlannedDL) and not isinstance(dl, BucketDL)):
         raise TypeError(
@@ -240,9 +250,9 @@ def batch_report(
     if not dl.n:
         raise ValueError("The loader has no items to report on.")
     if isinstance(dl, BucketDL):
-        return BatchReport(dl, dl.plan, labels)
+        return BatchReport(dl, dl.plan, labels, computed=computed)
     settings = {name: getattr(dl, name) for name in ("bs", "shuffle", "drop_last", "after_item", "before_batch")}
     measured = BucketDL(dl.dataset, lens=vars(dl).get("res"), seed=0, do_setup=False, **settings)
     if not len(dl):
         raise ValueError(f"The loader has no batches: `drop_last` drops all {dl.n} items. Lower `bs`.")
-    return BatchReport(measured, lambda epoch: Plan.from_batches(dl.chunkify(dl.get_idxs())), labels)
+    return BatchReport(measured, lambda epoch: Plan.from_batches(dl.chunkify(dl.get_idxs())), labels, computed=computed)

@@ -18,6 +18,7 @@ from ..loaders.bucket import BucketDL
 from ..planning.plan import Plan
 from ..planning.stats import batch_repeat
 from ..tfms.pad import Interpolate
+from ..training.packing import ComputedWidths
 
 # %% auto #0
 __all__ = ['FieldSteps', 'BatchStats', 'length_signal']
@@ -43,6 +44,12 @@ class FieldSteps:
             fields.append(cls(lens, kept, widths, isinstance(shaper, Interpolate)))
         return fields
 
+    def steps(self, plan: Plan, widths: Ints, computed: ComputedWidths | None) -> NDArray:
+        "What the model computes for each batch of `plan`, given their widths."
+        if computed is None or self.interpolated:
+            return plan.sizes * widths
+        return np.array([computed(self.kept[batch].prod(1), width).sum() for batch, width in zip(plan, widths)]).round()
+
 # %% ../../nbs/tools/stats.ipynb #2cf86a74
 @dataclass
 class BatchStats:
@@ -56,14 +63,16 @@ class BatchStats:
     steps: float  # Steps in an epoch, padding included
 
     @classmethod
-    def of(cls, planner: Callable[[int], Plan], fields: list[FieldSteps]) -> BatchStats:
-        "Measure the plans that `planner` gives for epoch 0, 1 and so on."
+    def of(
+        cls, planner: Callable[[int], Plan], fields: list[FieldSteps], computed: ComputedWidths | None = None
+    ) -> BatchStats:
+        "Measure the plans that `planner` gives for epoch 0, 1 and so on. `computed` is for a learner that packs."
         plans = [planner(epoch) for epoch in range(5 if len(fields[0].lens) < 200_000 else 2)]
         real = padded = largest = 0
         shapes: set[tuple[int, ...]] = set()
         for plan in plans:
             widths = [plan.maxima(field.widths) for field in fields]
-            steps = [plan.sizes * width.prod(1) for width in widths]
+            steps = [field.steps(plan, width.prod(1), computed) for field, width in zip(fields, widths)]
             for field, field_steps in zip(fields, steps):
                 real += int(field_steps.sum() if field.interpolated else field.kept[plan.flat()].prod(1).sum())
             padded, largest = padded + int(np.sum(steps)), max(largest, int(np.max(steps)))

@@ -20,6 +20,7 @@ from fastcore.foundation import L
 from ..base.checks import Ints, check_count
 from ..base.limits import SizeLimitError
 from ..loaders.bucket import BucketDL
+from ..loaders.lineage import adapted_for
 from .restore import restored
 from ..training.cleanup import autocast_unwound
 
@@ -44,7 +45,8 @@ def _is_out_of_memory(error: Exception) -> bool:
 class _Shapes:
     "The costliest batches that one loader could give."
 
-    def __init__(self, dl: BucketDL):
+    def __init__(self, dl: BucketDL, learn: Learner):
+        self.learn = learn
         self.dl, self.order = dl.new(), np.argsort(-dl.costs(), kind="stable")
         self.starts = np.flatnonzero(np.diff(dl.costs()[self.order], prepend=math.inf))  # one for each distinct cost
         self.costs = np.maximum(dl.costs()[self.order[self.starts]].astype(np.float64), 1e-9)
@@ -53,17 +55,22 @@ class _Shapes:
     def under(self, budget: int) -> list[Ints]:
         self.dl.budget, sizes = budget, np.clip(budget // self.costs, 1, self.most).astype(np.int64)
         chosen = sorted({0, *(int(np.argmax(sizes * self.costs**power)) for power in _POWERS)})
-        return [self.dl.cut(self.order[self.starts[at] :][: sizes[at]])[0] for at in chosen]
+        self.dl = adapted_for(self.learn, self.dl)  # a budget may change how it plans
+        if not self.dl.plans_packed:
+            return [self.dl.cut(self.order[self.starts[at] :][: sizes[at]])[0] for at in chosen]
+        # A packed batch fills up with shorter items. The longest beside the shortest has the largest rectangle
+        orders = [*(self.order[self.starts[at] :] for at in chosen), np.roll(self.order[::-1], 1), self.order[::-1]]
+        return [self.dl.cut(order[: self.dl.max_bs])[0] for order in orders]
 
 
 class _Trials(Callback):
     "Runs single batches through a learner, and survives running out of memory."
 
     def __init__(self) -> None:
-        self._known: dict[tuple[bool, int, int], bool] = {}
+        self._known: dict[tuple[bool, int, int, int], bool] = {}
 
     def fits(self, dl: BucketDL, idxs: Ints, train: bool) -> bool:
-        key = (train, int(idxs[0]), len(idxs))
+        key = (train, int(idxs[0]), int(idxs[-1]), len(idxs))
         if key not in self._known:
             self._known[key] = self._runs(dl, idxs, train)
             if not self._known[key] and torch.cuda.is_initialized():  # only now are the error's tensors free
@@ -132,7 +139,7 @@ def find_budget(
         warnings.warn("On a CPU the system may end a process that asks for too much. Set `max_budget`.", stacklevel=2)
 
     with restored(learn):
-        shapes, trials = [_Shapes(dl) for dl in loaders], _Trials()
+        shapes, trials = [_Shapes(dl, learn) for dl in loaders], _Trials()
         # Logging, saving and scheduling come from the recorder on, and accumulation would skip the step
         learn.cbs = L(cb for cb in learn.cbs if cb.order < Recorder.order and not isinstance(cb, GradientAccumulation))
         learn.add_cb(trials)

@@ -80,7 +80,7 @@ def same_data(dl: PlannedDL) -> bool:
 # %% ../../nbs/training/agreement.ipynb #59b064cb
 def agree_on_plan(dl: PlannedDL) -> bool:
     "Give `dl` the first process's seed and place in training, and tell whether all then plan the same batches."
-    place = {name: getattr(dl.progress, name) for name in ("seed", "epoch", "start", "ranks")}
+    place = {name: getattr(dl.progress, name) for name in ("seed", "epoch", "start", "ranks", "packed", "bucketed")}
     vars(dl.progress).update(from_all(place)[0])
     plan = dl.epoch_plan()
     return len(set(from_all(_checksum(plan.flat(), plan.sizes, dl.batch_costs(plan) if plan else [])))) == 1

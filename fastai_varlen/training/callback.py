@@ -15,6 +15,7 @@ from fastai.learner import Learner
 from ..base.checks import check_choice
 from ..loaders.lineage import LoaderAdapter
 from ..loaders.view import view_loaders
+from ..nn.by_length import check_call_cost
 from .averages import average_over_labelled
 from .cleanup import BatchGuard
 from .epochs import Epochs, weigh_accumulated
@@ -22,6 +23,7 @@ from .feed import Feeding
 from .forms import FORMS
 from .gather import Gathering
 from .item_limits import check_item_steps
+from .packing import ComputedWidths, Packing
 from .placing import place_batch, place_model
 from .ranks import find_callback, join_ranks, leave_ranks, pool_metrics, unwrapped
 from .whole_items import WholeItems
@@ -43,6 +45,8 @@ class VarLenCallback(Callback, LoaderAdapter):
 
     order = -5  # Before any callback that reads the batch
     _made_with_learner = False
+    _pack: bool | None = False
+    _call_cost: float | None = None
     _epochs: Epochs
     _feeding: Feeding
     _gathering: Gathering
@@ -53,13 +57,18 @@ class VarLenCallback(Callback, LoaderAdapter):
         *,
         per_step: bool | None = None,  # Has the output a time axis? `None` goes by the model, targets and shapes
         form: str | None = None,  # What the model gets; `None` is a `Padded` if you chose `with_lens`
+        pack: bool | None = False,  # Train on random batches, and leave out their padding? `None`: for our models
+        call_cost: float | None = None,  # Of one more group when packing, as in `ByLength`
     ):
         check_choice("form", form, FORMS)
-        self._per_step, self._form = per_step, form
+        check_choice("pack", pack, (None, False, True))
+        check_call_cost(call_cost)
+        self._per_step, self._form, self._pack, self._call_cost = per_step, form, pack, call_cost
         self._make_parts()
 
     def _make_parts(self) -> None:
-        self.__dict__.update(_epochs=Epochs(), _feeding=Feeding(self._form, self._per_step), _gathering=Gathering())
+        feeding = Feeding(self._form, self._per_step, Packing(self._pack, self._call_cost))
+        self.__dict__.update(_epochs=Epochs(), _feeding=feeding, _gathering=Gathering())
         self.__dict__.update(_whole=WholeItems())
 
     def __getstate__(self) -> dict[str, object]:
@@ -76,6 +85,10 @@ class VarLenCallback(Callback, LoaderAdapter):
     def adapt(self, dl: TfmdDL) -> TfmdDL:
         return dl if self.learn is None else self._feeding.adapt(self.learn, dl)
 
+    def computed_widths(self) -> ComputedWidths | None:
+        "For `batch_report`: what the model computes for each item of a training batch, unless that is its width."
+        return self._feeding.computed_widths(self.learn)
+
     def _view_loaders(self) -> None:
         if isinstance(self.dls, DataLoaders) and any(self.adapt(dl) is not dl for dl in self.dls.loaders):
             self.learn.dls = view_loaders(self.dls, self.adapt)
@@ -88,6 +101,7 @@ class VarLenCallback(Callback, LoaderAdapter):
     def after_create(self) -> None:
         self._made_with_learner = True
         self._view_loaders()
+        self._feeding.warn_of_packing(self.learn)
 
     def before_fit(self) -> None:
         if self._made_with_learner:
@@ -104,11 +118,13 @@ class VarLenCallback(Callback, LoaderAdapter):
     def before_train(self) -> None:
         self.learn.dl = self.adapt(self.dl)
         self._epochs.before_train(self.learn)
+        self._feeding.before_pass(self.learn)
         check_item_steps(self.model, self.dl)
 
     def before_validate(self) -> None:
         self.learn.dl = self.adapt(self.dl)
         self._epochs.before_validate(self.learn)
+        self._feeding.before_pass(self.learn)
         self._whole.before_validate(self.learn, partial(self._feeding.per_step, self.learn))
         if not self._whole.stitches:
             check_item_steps(self.model, self.dl)

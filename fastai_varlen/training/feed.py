@@ -28,6 +28,7 @@ from ..nn.signature import asked_for, inner_model
 from ..tfms.collator import Collator
 from .forms import NAMED_FORMS, Form, ModelCall, first_carrier
 from .mixing import prepare_mixing, unstack_mixed
+from .packing import ComputedWidths, Packing
 from .ranks import find_callback
 
 # %% auto #0
@@ -74,7 +75,8 @@ def _check_without_lens(learn: Learner, need: str) -> None:
 class Feeding:
     "The part of `VarLenCallback` that stands between a batch and the model."
 
-    def __init__(self, form: str | None = None, per_step: bool | None = None):
+    def __init__(self, form: str | None, per_step: bool | None, packing: Packing):
+        self.packing = packing
         self.form, self._per_step = None if form is None else NAMED_FORMS[form], per_step
         self._inputs: dict[int, Padded] = {}
         self._lead: Carrier | None = None  # The batch's first ragged input
@@ -84,22 +86,34 @@ class Feeding:
     def adapt(self, learn: Learner, dl: TfmdDL) -> TfmdDL:
         "`dl` with the lengths that the model or the loss needs."
         needed = bool(asked_for(learn.model)) or hasattr(learn.loss_func, "with_lens")
-        needed = needed or (self.form is not None and self.form.needs_lens)
+        needed = needed or bool(self.packing.pack) or (self.form is not None and self.form.needs_lens)
         if isinstance(dl, SequenceDL):
-            return dl.view_with_lens(needed)
-        return with_lengths(dl) if needed and self.form is not None else dl
+            return self.packing.view(learn.model, dl.view_with_lens(needed))
+        return with_lengths(dl) if needed and (self.form is not None or self.packing.pack) else dl
+
+    def before_pass(self, learn: Learner) -> None:
+        learn.dl = self.packing.for_pass(learn)
+        if learn.training:
+            self.warn_of_packing(learn)  # if the callback was added after the learner was made
+
+    def computed_widths(self, learn: Learner) -> ComputedWidths | None:
+        return self.packing.computed_widths(learn.model, learn.dls.train, self._form_for(learn, learn.dls.train))
+
+    def warn_of_packing(self, learn: Learner) -> None:
+        if self.packing.pack:
+            self.packing.warn(learn, self._form_for(learn, learn.dls.train))
 
     def per_step(self, learn: Learner) -> bool | None:
         "Has the output a time axis, if that is known?"
         per_step = getattr(inner_model(learn.model), "per_step", None) if self._per_step is None else self._per_step
         return True if per_step is None and _has_step_targets(_source(learn)) else per_step
 
-    def _form_for(self, learn: Learner) -> Form:
+    def _form_for(self, learn: Learner, dl: TfmdDL) -> Form:
         if self.form is not None:
             return self.form
-        dl = _source(learn)
-        ours_alone = isinstance(dl, SequenceDL) and not dl.lens_asked  # then the model has never seen a `Padded`
-        return NAMED_FORMS["data" if ours_alone or not self._inputs or asked_for(learn.model) else "padded"]
+        # Unless the user asked the loader for lengths, the model has never seen a `Padded`
+        lens_asked = dl.lens_asked if isinstance(dl, SequenceDL) else bool(self._inputs) and not self.packing.pack
+        return NAMED_FORMS["padded" if lens_asked and not asked_for(learn.model) else "data"]
 
     def before_batch(self, learn: Learner, around: Callable[[Form], Form] = noop) -> None:
         "Leave plain tensors for the other callbacks, and meet them again as the model is called."
@@ -109,15 +123,16 @@ class Feeding:
             learn.xb, learn.yb = move_dicts(learn.xb, device), move_dicts(learn.yb, device)
         self._lead, self.padded_output = first_carrier(learn.xb), None
         self._inputs = {at: x for at, x in enumerate(learn.xb) if isinstance(x, Padded)}
-        asked, form = asked_for(learn.model), around(self._form_for(learn))
+        asked, chosen = asked_for(learn.model), self._form_for(learn, dl := _source(learn))
+        form = around(self.packing.form(learn.model, dl, chosen))
         if asked and self._lead is None:
             _check_without_lens(learn, f"The model takes `{min(asked)}`")
         learn.xb, learn.yb = tuple(map(_data, learn.xb)), tuple(map(_data, learn.yb))
-        needs_lens, mixed = bool(self._inputs and (asked or form.needs_lens)), False
+        needs_lens, mixed = bool(self._inputs and (asked or form.needs_lens or chosen.needs_lens)), False
         if learn.training and (mixer := find_callback(learn, MixHandler)):
             prepare_mixing(learn, mixer, next(iter(self._inputs.values())) if needs_lens else None)
             mixed = needs_lens
-        if needs_lens or not form.is_plain or any(isinstance(x, DictBatch) for x in learn.xb):
+        if needs_lens or not (form.is_plain and chosen.is_plain) or any(isinstance(x, DictBatch) for x in learn.xb):
             self._detour.enter_context(detoured(learn.model, partial(self._call, learn, learn.model, form, mixed)))
 
     def _call(self, learn: Learner, model: nn.Module, form: Form, mixed: bool, *args: Any, **kwargs: Any) -> object:
@@ -127,7 +142,7 @@ class Feeding:
             now = unstack_mixed(args[at], before) if mixed else before.with_data(args[at])
             fields[at] = self._inputs[at] = type(now)((plain(now.data), lens_as(now.lens)))
         self._lead, dict_targets = first_carrier(fields), any(isinstance(y, DictBatch) for y in learn.yb)
-        forward, describe = partial(model.forward, **kwargs), partial(_describe, learn)
+        forward, describe = partial(getattr(model, _entry_of(model)), **kwargs), partial(_describe, learn)
         output, self.padded_output = form.run(
             fields, ModelCall(model, forward, describe, partial(self.per_step, learn), dict_targets)
         )
@@ -170,13 +185,18 @@ class Feeding:
         self._inputs, self._lead = {}, None
 
 # %% ../../nbs/training/feed.ipynb #836b21d9
+def _entry_of(model: nn.Module) -> str:
+    "The attribute that a call of `model` runs, outside anything compiled."
+    return "forward" if model._compiled_call_impl is None else "_compiled_call_impl"
+
+
 @contextmanager
 def detoured(model: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
     "Calls of `model` go to `forward`. Unlike a hook, that may run the model several times."
-    own = vars(model).get("forward")  # `torch.compile` and accelerate keep theirs there
-    vars(model)["forward"] = forward
+    own = vars(model).get(name := _entry_of(model))  # `torch.compile` and accelerate keep theirs there
+    vars(model)[name] = forward
     try:
         yield
     finally:
-        vars(model).pop("forward", None)
-        vars(model).update({} if own is None else {"forward": own})
+        vars(model).pop(name, None)
+        vars(model).update({} if own is None else {name: own})

@@ -79,6 +79,8 @@ def seq_learner(
     n_out: int | None = None,  # Outputs for each item or step; `None` reads it from `dls`
     y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
     normalize: bool | None = None,  # Standardise the input inside the model? `None`: if it is built here
+    pack: bool | None = None,  # Train on random batches, and leave out their padding? `None`: for our models
+    call_cost: float | None = None,  # Of one more group when your own model is packed, as in `ByLength`
     form: str = "data",  # What the input reaches forward as, such as `"jagged"` or `"kwargs"`
     loss_func: Callable[..., Tensor] | None = None,  # `None` reads it from `dls`
     cbs: Callback | Sequence[Callback] | None = None,  # Callbacks. `VarLenCallback` is added unless one is among them
@@ -103,7 +105,9 @@ def seq_learner(
         kwargs.setdefault("splitter", seq_splitter)
     cbs = list(L(cbs))
     if not any(isinstance(cb, VarLenCallback) or cb is VarLenCallback for cb in cbs):
-        cbs.append(VarLenCallback(form=form))
+        cbs.append(VarLenCallback(form=form, pack=pack, call_cost=call_cost))
+    elif pack is not None or call_cost is not None:
+        raise ValueError("`cbs` holds a `VarLenCallback` of your own, so pass `pack` and `call_cost` to that.")
     if asked_for(model):
         _warn_if_text_is_padded(dls.train)
     loss_func = task.loss_func if loss_func is None else loss_func
