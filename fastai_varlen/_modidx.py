@@ -1700,6 +1700,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_varlen/datablock/later_items.py')},
             'fastai_varlen.datablock.long_tables': { 'fastai_varlen.datablock.long_tables.LongTable': ( 'datablock/long_tables.html#longtable',
                                                                                                         'fastai_varlen/datablock/long_tables.py'),
+                                                     'fastai_varlen.datablock.long_tables.LongTable._may_hold_times': ( 'datablock/long_tables.html#longtable._may_hold_times',
+                                                                                                                        'fastai_varlen/datablock/long_tables.py'),
                                                      'fastai_varlen.datablock.long_tables.LongTable._values': ( 'datablock/long_tables.html#longtable._values',
                                                                                                                 'fastai_varlen/datablock/long_tables.py'),
                                                      'fastai_varlen.datablock.long_tables.LongTable.has_ids': ( 'datablock/long_tables.html#longtable.has_ids',

@@ -123,7 +123,7 @@ def read_recordings(
             by_name[name] = by_file.setdefault(os.path.realpath(path), Recording(path, position=position))
         recording, where = by_name[name], f"row {row} ({name})"
         label, start = cell["label_col"], 0.0
-        labels = [label] if isinstance(label, Vector) else read_labels(label, label_delim, where)
+        labels: list[Hashable] = [label] if isinstance(label, Vector) else read_labels(label, label_delim, where)
         if not labels and not several and "end_col" not in cell:
             raise ValueError(f"There is no label in {where}. Fill it in, or pass `label_delim=` if none is an answer.")
         if "start_col" not in cell or ("end_col" in cell and cell["start_col"] is None and cell["end_col"] is None):

@@ -69,7 +69,7 @@ def read_target_cells(
             refuse_rows(column, [one is not None for one in vectors], ". A span takes labels, not a vector.")
         return TargetCells(vectors, several=False, one_each=True)
     values = read_values(column)
-    had_gaps, known = column.dtype == np.float64 and column.hasnans, plain_array(values.dropna())
+    had_gaps, known = column.dtype in (np.float32, np.float64) and column.hasnans, plain_array(values.dropna())
     kind, are_sets = None if y_block is None else target_kind(y_block), has_delimiter or has_spans
     guess = classes_or_amounts(known, had_gaps)
     if kind is None and has_spans and known.dtype.kind == "f":

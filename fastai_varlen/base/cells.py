@@ -63,7 +63,10 @@ def read_values(column: pd.Series) -> pd.Series:
     if column.dtype.kind in "biufmM":
         return column
     blank = blank_cells(column)
-    cells = column.astype(object).mask(blank)
+    cells = column.astype(object)
+    if not blank.any() and infer_dtype(column) == "string":
+        return cells
+    cells = cells.mask(blank)
     if (blank & column.notna().to_numpy()).any():  # one cell of spaces makes pandas read numbers as text
         with suppress(ValueError, TypeError):
             cells[~blank] = pd.to_numeric(cells[~blank].tolist()).tolist()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ _N_SAMPLED = 16  # The training items that a schema is read from, where the firs
 
 def pad_on_axis(pad: Shaper | None, dim: Dim | None) -> Shaper:
     "`pad`, which may lack its brackets, or the default, with its time axis set to `dim` if that is given."
-    pad = PadBatch() if pad is None else pad() if isinstance(pad, type) else pad
+    pad = PadBatch() if pad is None else cast(Callable[[], Shaper], pad)() if isinstance(pad, type) else pad
     if not isinstance(pad, Shaper):
         raise TypeError(f"`pad` must be a `PadBatch`, a `RepeatPad` or an `Interpolate`, not {pad!r}.")
     if dim is None or as_dim(dim) == pad.dim:

@@ -5,7 +5,7 @@
 # %% ../../nbs/datablock/later_items.ipynb #6c245d58
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
@@ -84,7 +84,7 @@ def read_test_items(
     nan: str | float = "raise",
 ) -> tuple[Sequence | Sequences, NDArray | None]:
     "The items as fastai's `test_dl` takes them, and their ids if they came from tables."
-    items = _without_arrow(items, table, schema, nan)
+    items = _without_arrow(list(items) if isinstance(items, pd.Series | Iterator) else items, table, schema, nan)
     if not len(items):
         raise ValueError("There are no test items. `test_dl` needs at least one.")
     if isinstance(items, pd.DataFrame):

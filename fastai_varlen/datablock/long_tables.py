@@ -140,15 +140,27 @@ class LongTable:
         "`targets`, with one for each step of `sequences` if they had one for each row."
         return self.extras.step_targets(targets, steps) if self.per_step and self.extras is not None else targets
 
+    def _may_hold_times(self, df: pd.DataFrame) -> bool:
+        "Has `df` a column to spare, which may be the time under another name?"
+        categories = () if self.extras is None else [one.name for one in self.extras.categories]
+        known = [*self.id_cols, *listify(self.y_col), *self.value_cols, *self.static_cols, *categories]
+        return len(self.other_columns(df, known)) > sum(not matching_columns(df, name) for name in self.value_cols)
+
     def one_item(self, df: pd.DataFrame) -> Steps:
         "A table of one item. It needs no ids, and without times its rows keep their order."
         df = df[~blank_rows(df)]
+        ours = [name for name in (*self.id_cols, self.time_col) if name is not None and name not in df]
+        if levels := [name for name in ours if name in df.index.names]:
+            df = df.reset_index(levels)
         if lacking := [name for name in self.id_cols if not matching_columns(df, name)]:
             df = df.copy(deep=False)
             df[lacking] = 0
-        if self.time_col is not None and self.time_col == df.index.name and self.time_col not in df:
-            df = df.reset_index()
-        steps = (self if matching_columns(df, self.time_col) else replace(self, time_col=None)).steps(df)
+        is_timed = self.time_col is None or matching_columns(df, self.time_col)
+        if not is_timed and df.index.dtype.kind in "mM":
+            df = df.rename_axis(index=[self.time_col]).reset_index()
+        elif not is_timed and not self._may_hold_times(df):
+            return replace(self, time_col=None).one_item(df)
+        steps = self.steps(df)
         if len(steps.ids) > 1:
             raise ValueError(f"`predict` takes one item, and this table has {len(steps.ids)}. Use `test_dl(df)`.")
         return steps

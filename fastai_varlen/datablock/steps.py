@@ -90,19 +90,22 @@ class Steps:
         column = read(raw := self.column(name, argument))
         if column.dtype == object and column.hasnans:  # an empty text is the value of an item that has no other
             column = column.where(column.notna().groupby(self.owners).transform("any").to_numpy(), raw.to_numpy())
-        groups = unambiguous(column.map(_hashable) if infer_dtype(column) == "mixed" else column).groupby(self.owners)
-        if (counts := groups.nunique().to_numpy()).max() > 1 or not counts.all():
-            at = int((counts != 1).argmax())
-            if not (found := groups.get_group(at).dropna().unique().tolist()):
-                raise ValueError(f"Column {name!r} is empty for {self.ids[at]!r}. Fill it or drop that item.")
-            fix = "If they are one, spell them alike." if spelling(found[0]) == spelling(found[1]) else fix
-            raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {found[0]!a}, {found[1]!a}. {fix}")
-        return column_array(groups.first())
+        codes, values = pd.factorize(column.map(_hashable) if infer_dtype(column) == "mixed" else column)
+        unambiguous(pd.Series(values, name=column.name))
+        rows = np.minimum.reduceat(np.where(codes < 0, len(codes), np.arange(len(codes))), self.starts)  # the first
+        if rows.max() == len(codes):
+            raise ValueError(f"Column {name!r} is empty for {self.ids[rows.argmax()]!r}. Fill it or drop that item.")
+        if (differs := (codes >= 0) & (codes != codes[rows][self.owners])).any():
+            at = self.owners[differs.argmax()]
+            one, other = column.iloc[[rows[at], differs.argmax()]].tolist()
+            fix = "If they are one, spell them alike." if spelling(str(one)) == spelling(str(other)) else fix
+            raise ValueError(f"Column {name!r} changes within item {self.ids[at]!r}: {one!a}, {other!a}. {fix}")
+        return column_array(column.iloc[rows])
 
     def had_gaps(self, name: Hashable) -> bool:
         "May the column hold floats only because it had blank cells?"
         column = self.column(name, "y_col")
-        return column.dtype == np.float64 and (self.had_blank_rows or column.hasnans)
+        return column.dtype in (np.float32, np.float64) and (self.had_blank_rows or column.hasnans)
 
     def item_rows(self) -> pd.DataFrame:
         "A row for each item, with the first value that it has in each column."

@@ -171,6 +171,9 @@ def table_targets(
     ys, names = table.targets(steps), table.y_col if isinstance(table.y_col, list) else [table.y_col]
     had_gaps, name = all(map(steps.had_gaps, names)), f"Column {table.y_col!r}"
     if not table.per_step:
+        is_one_column = had_gaps and np.shape(ys)[1:] == (1,)
+        if is_one_column and classes_or_amounts(np.ravel(ys), had_gaps).classes and not np.isin(ys, (0, 1)).all():
+            ys = np.ravel(ys)  # as for integers without a gap
         ys = as_label_column(ys, len(steps.ids))
         block = label_block(ys, name=name, had_gaps=had_gaps) if y_block is None else as_block(y_block)
         return whole_again(ys) if had_gaps and target_kind(block) == "classification" else ys, block

@@ -54,7 +54,10 @@ def _as_array(ys: Targets) -> NDArray:
         ys = ys.detach().cpu().numpy() if isinstance(ys, Tensor) else _plain(ys)
     if isinstance(ys, np.ndarray) and ys.dtype != object:
         return ys
-    values = [y.detach().cpu().numpy() if isinstance(y, Tensor) else y for y in ys]
+    if infer_dtype(boxed := _boxed(list(ys))) == "string":
+        return boxed
+    # fastai would take a tuple for several fields
+    values = [y.detach().cpu().numpy() if isinstance(y, Tensor) else list(y) if type(y) is tuple else y for y in boxed]
     if (columns_named := shared_columns(values)) is not None:
         values = [in_column_order(y, columns_named) if isinstance(y, pd.DataFrame) else y for y in values]
     with suppress(ValueError):  # of uneven length

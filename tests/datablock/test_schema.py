@@ -221,3 +221,14 @@ def test_normalised_items_with_time_first_are_decoded_on_their_own_axis(dl_type)
     assert torch.tensor(x.tolist()).mean((0, 1)).abs().max() < 1e-5
     decoded, _ = dl.decode((torch.tensor(x.tolist()), y))
     torch.testing.assert_close(torch.tensor(decoded.tolist()), torch.stack([x for x, _ in samples]))
+
+
+def test_one_item_may_keep_its_times_in_its_index_and_a_misspelt_time_column_is_refused():
+    dls = by_table(FRAMES)
+    backwards = FRAMES[-1].assign(id=0, t=FRAMES[-1].index).iloc[::-1]
+    dated = backwards.set_axis(pd.to_datetime(backwards.pop("t").values, unit="D"))
+    backwards["t"] = backwards.index
+    for items in ([backwards.set_index("t")], [backwards.set_index(["id", "t"])], [dated], pd.Series([backwards])):
+        assert dls.test_dl(items).one_batch()[0][0].tolist() == FRAMES[-1].values.T.tolist()
+    with pytest.raises(KeyError, match="time_col='t'"):
+        dls.test_dl([backwards.rename(columns={"t": "time"})])

@@ -199,3 +199,16 @@ def test_readings_that_would_become_tokens_draw_a_warning(make, doubtful):
 def test_the_cell_that_turns_amounts_into_text_is_named(load, odd):
     (message,) = said(load, saved([120.5, 87.0, f'"{odd}"']))[1]
     assert f"numbers as text, such as {odd!r}" in message
+
+
+def test_a_gap_changes_nothing_in_a_narrow_column_or_a_list_of_one():
+    df = saved([0, 2, 1] * 4, "cell")
+    assert said(sequences, df.astype({"y": "float32"})) == (["0", "1", "2"], [])
+    assert task(SeqDataLoaders.from_df(df, id_col="id", y_col=["y"])) == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("load", [sequences, arrays, audio])
+@pytest.mark.parametrize("wrap", [list, tuple, set])
+def test_a_cell_may_hold_several_labels(load, wrap):
+    df = pd.DataFrame({"id": ["a.wav", "b.wav"], "y": [wrap("pq"), wrap("q")], "x": 0.5})
+    assert load(df, shuffle=False).train.batch_of([0, 1])[1].tolist() == [[1, 1], [0, 1]]
