@@ -33,14 +33,19 @@ from fastai_varlen.batch.core import (
 from .batch.dicts import DictBatch, DictItem, DictList
 from .batch.forms import Flat, as_flat, as_jagged, as_packed
 from .batch.seqlist import SeqList
+from .collab.callback import RankingCallback
 from .collab.data import RankingDataLoaders
 from .collab.evaluation import FullEvalDL, SampledEvalDL
 from .collab.history import HistoryDL
+from .collab.history_data import HistoryDataLoaders
 from .collab.interactions import Interactions
-from .collab.learner import ranking_learner, recommend
+from .collab.learner import ranking_learner
 from .collab.load import NegSampleDL, UserDL
 from .collab.metrics import HitAtK, MRRAtK, NDCGAtK, PrecisionAtK, RankingMetric, RecallAtK
 from .collab.models import BPRLoss, RankingBCELoss, RankingDot
+from .collab.next_item_loss import NextItemLoss
+from .collab.next_item_models import NextItemGRU, NextItemModel, NextItemTransformer
+from .collab.recommend import recommend
 from .collab.sampler import NegativeSampler
 from .datablock.blocks import SeqBlock
 from .datablock.dicts import DictBlock

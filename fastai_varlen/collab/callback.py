@@ -15,6 +15,7 @@ from fastai.torch_core import apply
 from torch import nn
 
 from .load import NegSampleDL
+from .next_item import NextItemDL
 from ..loaders.view import view_loaders
 from ..nn.signature import inner_model
 
@@ -51,7 +52,8 @@ class RankingCallback(Callback):
         self.learn.dl = _pairs_with_labels(self.dl)  # `learn.dls` may have been replaced
 
     def before_validate(self) -> None:
-        self.learn.dl = _pairs_with_labels(self.dl)
+        if isinstance(self.dl, NegSampleDL | NextItemDL):
+            self.learn.dl = self.dl.view(labels=True)
 
     def before_batch(self) -> None:
         if not isinstance(self.dl, NegSampleDL) or self.dl.n_drawn == self.dl.n_neg:

@@ -5,48 +5,95 @@
 # %% ../../nbs/collab/data.ipynb #47ac7e73
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
+from numpy.typing import ArrayLike
 from torch.types import Device
 
-from ..base.tables import as_table
-from .evaluation import EVAL_PAIRS, FullEvalDL, SampledEvalDL
+from ..base.cells import is_several
+from ..base.checks import Ints
+from ..base.tables import as_table, blank_rows, find_column
+from .evaluation import EVAL_PAIRS, CandidatesDL, FullEvalDL, SampledEvalDL
 from .ids import OneOrMore
 from .interactions import Interactions, run_starts
 from .load import NegSampleDL
 from .rows import UserRows
-from .tables import split_rows, valid_rows
-from ..datablock.splits import Splitter, one_way_to_split
+from .splits import Known, TableSplit, Time, known_items, known_users
+from ..datablock.splits import Splitter
 from ..loaders.planned import PlannedDL
 from ..planning.plan import resolve_seed
 
 # %% auto #0
 __all__ = ['RankingDataLoaders']
 
-# %% ../../nbs/collab/data.ipynb #e296577e
+# %% ../../nbs/collab/data.ipynb #2a428882
 EXPORT_FORMAT = 1
 _FOR_EVERY_LOADER = ("num_workers", "pin_memory", "timeout")
+
+
+def interactions_of(dl: PlannedDL) -> Interactions:
+    source = dl.dataset.source
+    return source if isinstance(source, Interactions) else source.data
+
+
+def table_weights(df: pd.DataFrame, wgts: Hashable | ArrayLike) -> ArrayLike | None:
+    "A weight for each row, from those themselves or from the name of their column."
+    return (
+        cast(ArrayLike | None, wgts)
+        if wgts is None or is_several(wgts)
+        else find_column(df, cast(Hashable, wgts), "wgts")
+    )
+
+
+def take_eval_arguments(kwargs: dict[str, Any]) -> dict[str, Any]:
+    "The arguments for the evaluation loaders. Those that start with `val_` leave `kwargs`."
+    shared = {name: kwargs[name] for name in _FOR_EVERY_LOADER if name in kwargs}
+    return shared | {name.removeprefix("val_"): kwargs.pop(name) for name in list(kwargs) if name.startswith("val_")}
+
+
+def eval_loader(
+    rows: Interactions | UserRows, bs: int, n_neg: int | None, train: PlannedDL, settings: dict[str, Any]
+) -> CandidatesDL:
+    settings = {"after_batch": train.after_batch, "do_setup": False, **settings}
+    return FullEvalDL(rows, bs, **settings) if n_neg is None else SampledEvalDL(rows, bs, n_neg=n_neg, **settings)
+
+
+def check_exclude(exclude: str | None) -> None:
+    if exclude not in ("all", "train", None):
+        raise ValueError(f'`exclude` must be "all", "train" or None, not {exclude!r}.')
+
+
+def _with_rows_of(table: pd.DataFrame, empty: Interactions, known: Known | None) -> Interactions:
+    users, items, table = empty.catalog.users, empty.catalog.items, table[~blank_rows(table)]
+    who = users.encode(users.listed(table), "Leave out such rows.", known=known)
+    what = items.encode(items.listed(table), "Leave out such rows.")
+    starts = run_starts(np.bincount(who, minlength=len(users)))
+    return replace(empty, starts=starts, item_codes=what[who.argsort()].astype(np.int32))
 
 # %% ../../nbs/collab/data.ipynb #a1c0c656
 class RankingDataLoaders(DataLoaders):
     "A `NegSampleDL` to train on, then an evaluation loader for each held-out part."
+
+    known_users: Known | None = None  # False for one with no training row; `None` if all count as known
+    known_items: Known | None = None
 
     def __init__(
         self, *loaders: PlannedDL, path: str | PathLike = ".", device: Device = None, export_seen: bool = True
     ):
         super().__init__(*loaders, path=path, device=device)
         self.format, self.export_seen = EXPORT_FORMAT, export_seen
-        sources = [dl.dataset.source for dl in loaders]
-        self.parts: tuple[Interactions, ...] | None = tuple(getattr(one, "data", one) for one in sources)
+        self.parts: tuple[Interactions, ...] | None = tuple(map(interactions_of, loaders))
         self.catalog = self.parts[0].catalog
         self.popularity = np.bincount(self.parts[0].item_codes, minlength=len(self.catalog.items))
+        if all(dl.cold != "keep" for dl in loaders if isinstance(dl, CandidatesDL)):
+            self.known_users, self.known_items = known_users(self.parts[0]), known_items(self.parts[0])
 
     @property
     def test(self) -> PlannedDL | None:
@@ -70,6 +117,9 @@ class RankingDataLoaders(DataLoaders):
         test_pct: float = 0.0,  # Share for a third loader, `dls[2]`
         valid_col: Hashable = None,  # A column that is True in the rows to validate on, in place of a `split`
         splitter: Splitter | None = None,  # Or a splitter of the table's rows, as in a `DataBlock`
+        split_at: Time | Sequence[Time] | None = None,  # Or the time at which validation starts, and the test's
+        cold: str = "warn",  # Of ids with no training row: or `"drop"` or `"keep"`
+        wgts: Hashable | ArrayLike = None,  # A column, or a number for each row: how often an epoch takes it
         seed: int | None = None,  # Of the split, the batches and the negatives
         bs: int = 4096,  # Most (user, item) pairs to score in a training batch
         val_bs: int | None = None,  # The same for evaluation; `None` is about a quarter of a million
@@ -77,10 +127,12 @@ class RankingDataLoaders(DataLoaders):
         export_seen: bool = True,  # Let an export keep who has seen what, which `recommend` needs to leave it out?
         path: str | PathLike = ".",  # Where a learner saves its models
         device: Device = None,
-        **kwargs: Any,  # For `NegSampleDL`: `n_neg`, `mode`, `dist`, `ahead` and so on. With `val_`, for evaluation
+        **kwargs: Any,  # For `NegSampleDL`: `n_neg`, `n_candidates`, `mode` and so on. With `val_`, for evaluation
     ) -> RankingDataLoaders:
         "Loaders from a table with a user and an item in each row."
-        seed, val_bs = resolve_seed(seed), EVAL_PAIRS if val_bs is None else val_bs
+        df, seed = as_table(df), resolve_seed(seed)
+        splitting = TableSplit(split, valid_pct, test_pct, valid_col, splitter, split_at, cold)
+        splitting.check(TableSplit())
         data = Interactions.from_df(
             df,
             user_col=kwargs.pop("user_name", user_col),
@@ -91,29 +143,12 @@ class RankingDataLoaders(DataLoaders):
             user_features=user_features,
             item_features=item_features,
         )
-        one_way_to_split(valid_col=valid_col, splitter=splitter)
-        if valid_col is None and splitter is None:
-            train, *held_out = data.split(split, valid_pct=valid_pct, test_pct=test_pct, seed=seed)
-        elif (split, valid_pct, test_pct) != ("ratio", 0.1, 0):
-            given = "valid_col" if splitter is None else "splitter"
-            raise ValueError(f"`{given}` replaces `split`, `valid_pct` and `test_pct`. Pass one or the others.")
-        else:
-            df = as_table(df)
-            parts = valid_rows(df, valid_col) if splitter is None else split_rows(df, splitter, seed)
-            train, *held_out = data.split_by(parts)
+        train, *held_out = splitting.parts(data, df, time_col, seed, all_items=items is not None)
         del data  # its memory is better spent on the samplers
-        for part, name, share in zip(held_out, ("validation", "test"), (valid_pct, test_pct)):
-            if share and not len(part):
-                raise ValueError(f"No user has an interaction to spare for {name}. Check the columns and the split.")
-        for_eval = {name: kwargs[name] for name in _FOR_EVERY_LOADER if name in kwargs}
-        for_eval |= {name.removeprefix("val_"): kwargs.pop(name) for name in list(kwargs) if name.startswith("val_")}
-        first = NegSampleDL(train, bs, seed=seed, **{"shuffle": True, **kwargs})
-        for_eval = {"seed": seed, "after_batch": first.after_batch, "do_setup": False, **for_eval}
+        for_eval = {"seed": seed, "cold": cold, **take_eval_arguments(kwargs)}
+        first = NegSampleDL(train, bs, seed=seed, wgts=table_weights(df, wgts), **{"shuffle": True, **kwargs})
         rest = [
-            FullEvalDL(part, val_bs, **for_eval)
-            if val_n_neg is None
-            else SampledEvalDL(part, val_bs, n_neg=val_n_neg, **for_eval)
-            for part in held_out
+            eval_loader(part, EVAL_PAIRS if val_bs is None else val_bs, val_n_neg, first, for_eval) for part in held_out
         ]
         return cls(
             first, *rest, path=path, device=default_device() if device is None else device, export_seen=export_seen
@@ -128,29 +163,38 @@ class RankingDataLoaders(DataLoaders):
         **kwargs: Any,  # For `FullEvalDL`
     ) -> FullEvalDL:
         "A loader that ranks the full catalogue for those users. A table's interactions are the positives."
-        if exclude not in ("all", "train", None):
-            raise ValueError(f'`exclude` must be "all", "train" or None, not {exclude!r}.')
+        check_exclude(exclude)
         if exclude and self.parts is None:
             raise ValueError("This learner was exported with `export_seen=False`. Pass `exclude=None`.")
         earlier = self.parts[: 1 if exclude == "train" else None] if self.parts and exclude else ()
-        data, users = replace(self.train_ds.source.new_empty(), split_idx=1, earlier=earlier), self.catalog.users
-        if isinstance(test_items, pd.DataFrame):
-            who, what = (
-                ids.encode(ids.listed(test_items), "Leave out such rows.") for ids in (users, self.catalog.items)
-            )
-            starts = run_starts(np.bincount(who, minlength=len(users)))
-            rows = UserRows.of(replace(data, starts=starts, item_codes=what[who.argsort()].astype(np.int32)))
+        data, users = replace(interactions_of(self.train).new_empty(), split_idx=1, earlier=earlier), self.catalog.users
+        if hasattr(test_items, "columns"):
+            data = _with_rows_of(as_table(test_items), data, self.known_users)
+            codes = np.flatnonzero(data.counts)
         else:
-            codes = users.encode(users.listed(test_items), '`recommend` has the fallback `unknown="popular"`.')
-            rows = UserRows(self.valid_ds.data if with_labels else data, codes)
+            way_out = '`recommend` takes `histories=` for a new user, and has the fallback `unknown="popular"`.'
+            codes = users.encode(users.listed(test_items), way_out, known=self.known_users)
+            data = self.valid_ds.data if with_labels else data
+        return FullEvalDL(self.rows_of(data, codes), **self.eval_settings(data.n_items) | kwargs)
+
+    def rows_of(self, data: Interactions, users: Ints) -> UserRows:
+        "Those users, as the model reads them."
+        return UserRows(data, users)
+
+    def eval_settings(self, n_candidates: int) -> dict[str, Any]:
+        "The arguments for one more evaluation loader, with that many candidates in a row."
         last = self.loaders[-1]
-        like = {"bs": last.bs, "device": last.device, "after_batch": last.after_batch, "seed": 0}
-        return FullEvalDL(rows, **{**like, "do_setup": False, **kwargs})
+        return {"bs": last.bs, "device": last.device, "after_batch": last.after_batch, "seed": 0, "do_setup": False}
+
+    def for_export(self, part: Interactions) -> Interactions:
+        "What an export keeps of a part."
+        return part.distinct()
 
     def new_empty(self) -> RankingDataLoaders:
         empty = super().new_empty()
-        empty.popularity, empty.export_seen = self.popularity, self.export_seen
-        empty.parts = tuple(part.distinct() for part in self.parts) if self.parts and self.export_seen else None
+        for name in ("popularity", "export_seen", "known_users", "known_items"):
+            setattr(empty, name, getattr(self, name))
+        empty.parts = tuple(map(self.for_export, self.parts)) if self.parts and self.export_seen else None
         return empty
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,20 +14,37 @@ import torch
 from fastai.torch_core import apply
 from numpy.typing import NDArray
 
-from ..base.checks import Ints, check_count
+from ..base.checks import Ints, check_choice, check_count
 from ..base.scope import DrawScope
 from .catalog import Batch
 from .interactions import Interactions, places_in_runs
 from .load import sampler_for
 from .rows import PerUserDL, UserRows
+from .splits import COLD, known_users, warn_of_cold
 from ..loaders.epoch_plans import Batches
 from ..planning.plan import Batching, Plan
 
 # %% auto #0
-__all__ = ['FullEvalDL', 'SampledEvalDL']
+__all__ = ['FullEvalDL', 'SampledEvalDL', 'ShortlistDL']
 
 # %% ../../nbs/collab/evaluation.ipynb #4bf9f853
 EVAL_PAIRS = 2**18
+
+
+def users_to_evaluate(part: Interactions, cold: str) -> Ints:
+    "Those who have an interaction in a held-out part, and one to train on."
+    users = np.flatnonzero(part.counts)
+    if cold == "keep" or not part.earlier or not len(users):
+        return users
+    known = known_users(part.earlier[0])[users]
+    if not known.any():
+        raise ValueError(
+            f"None of the {len(users)} held-out user(s) has a training row. Hold out some of each user's interactions, "
+            "rather than whole users."
+        )
+    if cold == "warn":
+        warn_of_cold(("user", part.catalog.users, users[~known]))
+    return users[known]
 
 
 class CandidatesDL(PerUserDL):
@@ -34,6 +52,24 @@ class CandidatesDL(PerUserDL):
 
     n_inp = 2
     width: int
+    cold = "keep"
+
+    def __init__(
+        self,
+        dataset: Interactions | UserRows,
+        bs: int,
+        *,
+        cold: str = "warn",  # Of users with no training row: or `"drop"` them in silence, or `"keep"` them
+        **kwargs: Any,
+    ):
+        check_choice("cold", cold, COLD)
+        self.cold = cold
+        super().__init__(dataset, bs, **kwargs)
+
+    def as_dataset(self, source: Interactions | UserRows | list[Hashable] | NDArray) -> UserRows:
+        if isinstance(source, Interactions):
+            return UserRows(source, users_to_evaluate(source, self.cold))
+        return super().as_dataset(source)
 
     def prepare_dataset(self) -> None:
         super().prepare_dataset()
@@ -56,7 +92,7 @@ class FullEvalDL(CandidatesDL):
         self,
         dataset: Interactions | UserRows,  # A held-out part of a split
         bs: int = EVAL_PAIRS,  # Most (user, item) pairs in a batch, which always has a whole row
-        **kwargs: Any,  # For `PlannedDL`
+        **kwargs: Any,  # `cold`, and those of `PlannedDL`
     ):
         super().__init__(dataset, bs, **kwargs)
 
@@ -65,15 +101,15 @@ class FullEvalDL(CandidatesDL):
         self.width = self.positives.n_items
 
     def fetch(self, idxs: Ints) -> Batch:
-        catalog, users = self.dataset.catalog, self.dataset.users[idxs]
+        users = self.dataset.users[idxs]
         labels = np.zeros((len(users), self.width), np.float32)
         for part in self.dataset.data.earlier:
             labels[part.of_users(users)] = np.nan
         labels[self.positives.of_users(users)] = 1
-        items = apply(lambda one: one.expand(len(users), *one.shape), catalog.item_field(np.arange(self.width)))
+        user, items = self.dataset.inputs(idxs, None, self.frozen)
         if self.pin_memory:  # pinning refuses rows that share their memory
             items = apply(torch.Tensor.contiguous, items)
-        return catalog.user_field(users), items, torch.from_numpy(labels)
+        return user, items, torch.from_numpy(labels)
 
 # %% ../../nbs/collab/evaluation.ipynb #208230e3
 class SampledEvalDL(CandidatesDL):
@@ -81,13 +117,13 @@ class SampledEvalDL(CandidatesDL):
 
     def __init__(
         self,
-        dataset: Interactions,  # A held-out part of a split
+        dataset: Interactions | UserRows,  # A held-out part of a split
         bs: int = EVAL_PAIRS,  # Most (user, item) pairs in a batch, which always has a whole row
         *,
         n_neg: int = 100,  # Negatives for each user
         dist: str = "uniform",  # Or `"popularity"`, among this part and those before it
         alpha: float = 1.0,
-        **kwargs: Any,  # For `PlannedDL`; `seed` fixes the negatives
+        **kwargs: Any,  # `cold`, and those of `PlannedDL`; `seed` fixes the negatives
     ):
         check_count("n_neg", n_neg)
         self.n_neg, self.dist, self.alpha = n_neg, dist, alpha
@@ -116,7 +152,7 @@ class SampledEvalDL(CandidatesDL):
         return plan.sizes * (self.width if self.frozen else plan.maxima(self.widths))
 
     def fetch(self, idxs: Ints) -> Batch:
-        catalog, users = self.dataset.catalog, self.dataset.users[idxs]
+        users = self.dataset.users[idxs]
         shape = len(users), self.width if self.frozen else self.widths[idxs].max()
         items, labels = np.full(shape, -1), np.zeros(shape, np.float32)
         hashes = DrawScope(self.seed, 0, users).hashes("candidates", len(users))
@@ -125,4 +161,33 @@ class SampledEvalDL(CandidatesDL):
         places = rows, self.n_neg + places_in_runs(np.bincount(rows))
         items[places], labels[places] = positives, 1
         labels[items < 0] = np.nan
-        return catalog.user_field(users), catalog.item_field(items.clip(0)), torch.from_numpy(labels)
+        return *self.dataset.inputs(idxs, items.clip(0), self.frozen), torch.from_numpy(labels)
+
+# %% ../../nbs/collab/evaluation.ipynb #bc099f47
+class ShortlistDL(CandidatesDL):
+    "Ranks a given list of items for each user, as `recommend` does with `candidates`."
+
+    per_dataset = ("shortlists",)
+
+    def __init__(
+        self,
+        dataset: UserRows,
+        bs: int = EVAL_PAIRS,  # Most (user, item) pairs in a batch, which always has a whole row
+        *,
+        shortlists: Sequence[Ints] | None = None,  # The item codes for each row of the dataset
+        **kwargs: Any,  # For `PlannedDL`
+    ):
+        self.shortlists = shortlists or ()
+        self.width = max([1, *map(len, self.shortlists)])
+        super().__init__(dataset, bs, **kwargs)
+
+    def fetch(self, idxs: Ints) -> Batch:
+        users, items = self.dataset.users[idxs], np.full((len(idxs), self.width), -1)
+        for row, idx in zip(items, idxs):
+            row[: len(self.shortlists[idx])] = self.shortlists[idx]
+        labels, pairs = np.zeros(items.shape, np.float32), items * len(users) + np.arange(len(users))[:, None]
+        for part, label in (*((part, np.nan) for part in self.dataset.data.earlier), (self.positives, 1)):
+            rows, codes = part.of_users(users)
+            labels[np.isin(pairs, codes.astype(np.int64) * len(users) + rows)] = label
+        labels[items < 0] = np.nan
+        return *self.dataset.inputs(idxs, items.clip(0), self.frozen), torch.from_numpy(labels)

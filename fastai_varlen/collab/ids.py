@@ -23,7 +23,7 @@ from ..base.tables import as_table, find_column, shown
 __all__ = ['Ids']
 
 # %% ../../nbs/collab/ids.ipynb #22e22f5e
-OneOrMore = Hashable | Iterable[Hashable]
+OneOrMore = Hashable | Iterable  # An id, or a collection or a table of them
 
 
 def as_index(ids: Iterable[Hashable]) -> pd.Index:

@@ -5,20 +5,21 @@
 # %% ../../nbs/collab/models.ipynb #24546394
 from __future__ import annotations
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from fastai.torch_core import apply
+from fastai.torch_core import apply, to_device
 from torch import Tensor, nn
 
 from ..base.checks import check_choice, check_count
-from ..batch.core import plain
+from ..batch.core import lens_to_mask, plain
 from .catalog import Catalog, Field
 from .metrics import label_masks
 from .rows import codes_of
 from .tables import FeatureTable
 
 # %% auto #0
-__all__ = ['RankingDot', 'BPRLoss', 'RankingBCELoss']
+__all__ = ['RankingDot', 'BPRLoss', 'RankingBCELoss', 'FoldIn']
 
 # %% ../../nbs/collab/models.ipynb #89554e1b
 class Factors(nn.Module):
@@ -98,3 +99,24 @@ class RankingBCELoss(RowLoss):
     def of_rows(self, scores: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
         losses, counted = -F.logsigmoid(torch.where(positive, scores, -scores)), positive | negative
         return (losses * counted).sum(1) / counted.sum(1).clamp(min=1)
+
+# %% ../../nbs/collab/models.ipynb #0c10f87d
+class FoldIn(nn.Module):
+    "A trained `RankingDot` as a model that reads histories. Their order does not count."
+
+    ridge = 10.0  # In units of a factor's mean sum of squares over the items
+
+    def __init__(self, model: RankingDot, catalog: Catalog):
+        super().__init__()
+        with torch.no_grad():
+            every = to_device(catalog.item_field(np.arange(len(catalog.items))), model.items.own.weight.device)
+            self.vectors = nn.Parameter(model.items(every).float(), requires_grad=False)
+        gram = self.vectors.T @ self.vectors
+        self.inverse = torch.linalg.inv(
+            gram + self.ridge * gram.diag().mean() * torch.eye(len(gram), device=gram.device)
+        )
+
+    def forward(self, history: Tensor, items: Tensor, lens: Tensor) -> Tensor:
+        real = lens_to_mask(lens.to(history.device), history.shape[1]).float()
+        factors = F.embedding_bag(history, self.vectors, per_sample_weights=real, mode="sum") @ self.inverse
+        return (self.vectors[items] @ factors[..., None])[..., 0] if items.shape[1] else factors @ self.vectors.T

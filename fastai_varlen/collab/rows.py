@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import SupportsInt, cast
 
 import numpy as np
 import pandas as pd
+import torch
+from fastai.torch_core import apply
 from fastcore.foundation import L
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..base.checks import Ints
+from ..batch.core import Padded
 from ..batch.drawing import display_df
 from .catalog import Batch, Catalog, Field
 from .interactions import Interactions
@@ -48,8 +52,21 @@ class UserRows:
     def describe(self, idx: int) -> str:
         return self.catalog.users.describe(self.users[idx])
 
+    def inputs(
+        self,
+        idxs: Ints,
+        items: NDArray | None,  # The candidates of each row; `None` is the whole catalogue
+        same_width: bool = False,  # Must the fields of all batches join into one tensor?
+    ) -> tuple[Field, Field]:
+        "What a model gets of those users and their candidates."
+        catalog, users = self.catalog, self.users[idxs]
+        if items is not None:
+            return catalog.user_field(users), catalog.item_field(items)
+        every = catalog.item_field(np.arange(len(catalog.items)))
+        return catalog.user_field(users), apply(lambda one: one.expand(len(users), *one.shape), every)
+
     def new_empty(self) -> UserRows:
-        return UserRows.of(self.data.new_empty())
+        return UserRows(self.data.new_empty(), np.arange(0))
 
     def __len__(self) -> int:
         return len(self.users)
@@ -61,6 +78,19 @@ class UserRows:
 def codes_of(field: Field) -> Tensor:
     "The codes in a field of a batch, which may have features or lengths beside them."
     return field[0] if isinstance(field, tuple | list) else field
+
+
+def candidate_codes(items: Field, n_scores: int) -> Tensor:
+    "`(rows, candidates)`. A field without columns stands for the whole catalogue."
+    codes = codes_of(items)
+    return codes if codes.shape[1] else torch.arange(n_scores, device=codes.device).expand(len(codes), -1)
+
+
+def decode_users(field: Field, catalog: Catalog, max_n: int) -> list[Hashable] | list[list[Hashable]]:
+    "The ids of the first users in a field, or of the items in their histories."
+    if isinstance(field, Padded):
+        return [catalog.items.decode(history) for history in field.unpad()[:max_n]]
+    return catalog.users.decode(codes_of(field)[:max_n])
 
 
 def best_of(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -99,18 +129,21 @@ class InteractionDL(PlannedDL):
         if self.after_item.fs or self.before_batch.fs:
             raise TypeError(f"{type(self).__name__} makes whole batches, so it runs only `after_batch` transforms.")
 
-    def describe(self, idx: int | np.integer) -> str:
+    def describe(self, idx: SupportsInt) -> str:
         return self.dataset.describe(int(idx))
 
     def item_lists(self, b: Batch, row: int) -> Sequence[Tensor]:
         "The item codes of one row of a batch, for each of `headings`."
-        _, items, labels = b
-        return [codes_of(items)[row][labels[row] == label] for label in (1, 0)]
+        labels = codes_of(b[2])[row]
+        return [candidate_codes(b[1], len(labels))[row][labels == label] for label in (1, 0)]
+
+    def first_heading(self, b: Batch) -> Hashable:
+        return "history" if isinstance(b[0], Padded) else self.dataset.catalog.users.name
 
     def decode_batch(self, b: Batch, max_n: int = 9, full: bool = True) -> L:
         "For each row of `b`, the user's id and the ids of the items."
         b, catalog = self.decode(b), self.dataset.catalog
-        users = enumerate(catalog.users.decode(codes_of(b[0])[:max_n]))
+        users = enumerate(decode_users(b[0], catalog, max_n))
         return L([(user, *map(catalog.items.decode, self.item_lists(b, row))) for row, user in users])
 
     def show_batch(
@@ -120,18 +153,18 @@ class InteractionDL(PlannedDL):
         show: bool = True,  # Display the table, rather than return it?
     ) -> pd.DataFrame | None:
         "Show a batch as a table of ids."
-        rows = self.decode_batch(self.one_batch() if b is None else b, max_n)
-        return show_rows(rows, [self.dataset.catalog.users.name, *self.headings], show)
+        b = self.one_batch() if b is None else b
+        return show_rows(self.decode_batch(b, max_n), [self.first_heading(b), *self.headings], show)
 
     def show_results(self, b: Batch, out: Field, max_n: int = 9, show: bool = True, k: int = 5) -> pd.DataFrame | None:
         "Show each row's positives beside the `k` candidates with the best scores in `out`."
         catalog, scores = self.dataset.catalog, codes_of(out)[:max_n].cpu().float()
         scores, best = best_of(scores.masked_fill(codes_of(b[-1])[:max_n].cpu().isnan(), math.nan), k)
         if len(b) == 3:  # without a field of candidates, the scores are for the whole catalogue
-            best = codes_of(b[1]).cpu().gather(1, best)
+            best = candidate_codes(b[1], codes_of(out).shape[1]).cpu().gather(1, best)
         ids = [catalog.items.decode(items[~row.isnan()]) for items, row in zip(best, scores)]
         rows = [(*row[:2], items) for row, items in zip(self.decode_batch(b, max_n), ids)]
-        return show_rows(rows, [catalog.users.name, "positives", "recommended"], show)
+        return show_rows(rows, [self.first_heading(b), "positives", "recommended"], show)
 
 # %% ../../nbs/collab/rows.ipynb #ca58e9f8
 class PerUserDL(InteractionDL):
@@ -139,5 +172,5 @@ class PerUserDL(InteractionDL):
 
     def as_dataset(self, source: Interactions | UserRows | list[Hashable] | NDArray) -> UserRows:
         if "dataset" in vars(self) and isinstance(source, list | np.ndarray | pd.Series):  # from `test_dl`
-            return UserRows(self.dataset.data, self.dataset.catalog.users.encode(source))
+            return replace(self.dataset.source, users=self.dataset.catalog.users.encode(source))
         return UserRows.of(cast(Interactions, source))  # `prepare_dataset` refuses anything else

@@ -173,6 +173,10 @@ class NegativeSampler:
             items[chunk] = self._draw(users[chunk], flat[chunk])
         return items.reshape(uniforms.shape)
 
+    def chances(self, users: NDArray, items: NDArray) -> NDArray[np.float64]:
+        "The probability that one draw gives each of `items`, a row of which was drawn for each user."
+        return self._line.weights[items] / self._lengths[np.minimum(users, self._blank, dtype=np.int64), None]
+
     def _draw(self, users: Ints, uniforms: NDArray[np.float64]) -> Ints:
         if self._table is None:
             return self._search(users, uniforms)
