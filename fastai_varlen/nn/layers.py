@@ -15,6 +15,7 @@ from ..base.checks import check_choice, check_count
 from ..batch.core import lens_to_mask
 from .layout import Layout, Reach
 from .packed import PackedLayer, is_elementwise, is_packable, reaches_of, run_packed, stride_of
+from .row_conv import convolve_row
 from .signature import asked_for
 from .steps import fill_padding, real_lens
 
@@ -60,13 +61,6 @@ class StepNorm(nn.LayerNorm, PackedLayer):
 
     def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
         return layout.zero_gaps(super().forward(steps))
-
-# %% ../../nbs/nn/layers.ipynb #b28b5421
-def _convolve_row(conv: nn.Conv1d, steps: Tensor) -> Tensor:
-    "`conv` on `(steps, channels)`. As an image with channels last, the row needs no transposing around each norm."
-    image = steps[None, None].permute(0, 3, 1, 2)
-    geometry = (1, conv.stride[0]), (0, int(conv.padding[0])), (1, conv.dilation[0]), conv.groups
-    return F.conv2d(image, conv.weight[:, :, None], conv.bias, *geometry).permute(0, 2, 3, 1).flatten(0, 2)
 
 # %% ../../nbs/nn/layers.ipynb #b110e8cf
 class MaskedConv(PackedLayer):
@@ -117,8 +111,7 @@ class MaskedConv(PackedLayer):
         return is_stock and is_elementwise(self.act) and (self.norm is None or is_packable(self.norm))
 
     def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
-        steps = F.pad(steps, (0, 0, *self.extra_padding)) if any(self.extra_padding) else steps
-        steps, layout = _convolve_row(self.conv, steps), layout.strided(self.stride)
+        steps, layout = convolve_row(self.conv, steps, self.extra_padding), layout.strided(self.stride)
         if type(self.norm) is StepNorm:
             steps = nn.LayerNorm.forward(self.norm, steps)  # the gaps are zeroed once, below
         elif self.norm is not None:
@@ -204,7 +197,7 @@ class MaskedResBlock(PackedLayer):
         return is_packable(self.convs) and is_elementwise(self.act) and type(self.shortcut) in (nn.Identity, nn.Conv1d)
 
     def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
-        shortcut = _convolve_row(self.shortcut, steps) if isinstance(self.shortcut, nn.Conv1d) else steps
+        shortcut = convolve_row(self.shortcut, steps) if isinstance(self.shortcut, nn.Conv1d) else steps
         return run_packed(
             self.act, self.convs.forward_packed(steps, layout) + shortcut, layout.strided(stride_of(self))
         )

@@ -24,7 +24,7 @@ __all__ = ['Reach', 'Layout', 'Rectangles']
 
 # %% ../../nbs/nn/layout.ipynb #93741c8b
 Made = TypeVar("Made")
-_SIZES_PER_OCTAVE = 24  # Convolution kernels are prepared anew for each shape, which costs about half a pass
+_SIZES_PER_OCTAVE = 24  # An accelerator prepares its convolutions anew for each shape, so few sizes are used
 _ACCELERATOR_FACTOR = 32  # How many more steps an accelerator does in the time that a call takes
 
 
@@ -65,7 +65,7 @@ class Layout:
             stride *= reach.stride
         slots = _round_up(slots, stride)
         size = max(int(slots.sum()), 1)
-        if reaches:
+        if reaches and torch.device(device).type != "cpu":
             size = max(size, int(2 ** (math.ceil(math.log2(size) * _SIZES_PER_OCTAVE) / _SIZES_PER_OCTAVE)))
         return cls(lens, slots.cumsum() - slots, size + -size % stride, torch.device(device))
 

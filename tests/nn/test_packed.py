@@ -21,13 +21,14 @@ from fastai_varlen.all import (
     SeqTransformer,
     lens_to_mask,
 )
+from fastai_varlen.nn.row_conv import convolve_row
 
 
 def mixed_body(n_in, n_out, **kwargs):
     body = MaskedSequential(
-        MaskedConv(n_in, 6, 4, dilation=2, act_cls=nn.Sigmoid),
+        MaskedConv(n_in, 12, 4, dilation=2, act_cls=nn.Sigmoid),
         nn.Sigmoid(),
-        MaskedResBlock(6, 8, 3, stride=3, causal=True),
+        MaskedResBlock(12, 8, 3, stride=3, causal=True),
         MaskedRNN(8, 4, cell="rnn"),
         MaskedConv(8, 8, 2, stride=2, norm=None),
         MaskedAttention(8, 2, causal=True),
@@ -37,9 +38,9 @@ def mixed_body(n_in, n_out, **kwargs):
 
 
 MODELS = {
-    "cnn": partial(SeqCNN, channels=(6, 6, 8)),
-    "strided cnn": partial(SeqCNN, channels=(6, 8), stride=3, ks=4, norm=None),
-    "batch norm": partial(SeqCNN, channels=(6, 8), norm="batch"),
+    "cnn": partial(SeqCNN, channels=(12, 12, 8)),
+    "strided cnn": partial(SeqCNN, channels=(13, 8), stride=3, ks=4, norm=None),
+    "batch norm": partial(SeqCNN, channels=(12, 8), norm="batch"),
     "lstm": partial(SeqRNN, n_hidden=5, n_layers=2),
     "gru": partial(SeqRNN, n_hidden=5, cell="gru", bidirectional=False),
     "transformer": partial(SeqTransformer, n_hidden=8, n_heads=2),
@@ -97,8 +98,19 @@ def test_equal_steps_share_the_gradient_of_their_maximum():
     torch.testing.assert_close(packed, padded, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("n_steps", [1, 2, 7])
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_rows_convolution_has_first_and_second_derivatives(n_steps, causal):
+    layer = MaskedConv(12, 2, 4, stride=2, dilation=3, causal=causal, norm=None, act_cls=None).double()
+    steps = torch.randn(n_steps, 12, dtype=torch.float64, requires_grad=True)
+    convolve = partial(convolve_row, layer.conv, extra_padding=layer.extra_padding)
+    torch.testing.assert_close(convolve(steps), layer(steps.T[None])[0].T)
+    assert torch.autograd.gradcheck(convolve, steps) and torch.autograd.gradgradcheck(convolve, steps)
+
+
 def flops(model, *args, **kwargs):
-    with FlopCounterMode(display=False) as counter:
+    products = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=products) as counter:
         model(*args, **kwargs)
     return counter.get_total_flops()
 
