@@ -9,15 +9,19 @@ __all__ = []
 from .audio.augment import AddNoise, Gain, MixBackground, TimeShift, WaveTransform
 from .audio.block import AudioBlock
 from .audio.cache import WindowCache
+from .audio.clips import AudioDataLoaders
 from .audio.core import TensorAudio, TensorMel
 from .audio.data import WindowDataLoaders
+from .audio.event_files import read_events, write_events
+from .audio.events import detect_events
 from .audio.files import get_audio_files, read_header
 from .audio.loader import WindowBlock, WindowDL
 from .audio.mel import MelSpec
 from .audio.paths import AudioFileError
 from .audio.plots import play_audio, show_scores, show_windows
-from .audio.predict import aggregate_windows, predict_recordings
+from .audio.predict import predict_recordings
 from .audio.read import read_audio
+from .audio.scores import aggregate_windows
 from .audio.windows import audio_windows
 from .base.limits import size_limits
 from .base.scope import item_uniforms

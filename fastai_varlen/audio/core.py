@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from ..batch.core import TensorSeq, plain
 from ..batch.drawing import plot_axis
 
-if TYPE_CHECKING:
-    from IPython.display import Audio
-
 # %% auto #0
 __all__ = ['TensorAudio', 'TensorMel']
 
 # %% ../../nbs/audio/core.ipynb #7eb0ddea
+if TYPE_CHECKING:
+    from IPython.display import Audio
+
 _MAX_POINTS = 2000
 
 

@@ -6,106 +6,105 @@
 from __future__ import annotations
 
 import inspect
-import os
-from collections.abc import Callable, Mapping
-from os import PathLike
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from fastai.data.core import DataLoaders, Datasets
-from fastai.data.transforms import ColReader, ToTensor
 from fastcore.foundation import L
+from fasttransform import Transform
 
-from .block import usual_rate
-from .files import AudioHeader, get_audio_files
+from .cache import Cache
+from .corpus import Corpus, RecordingDataLoaders, TableArguments, Tfms
 from .loader import WindowBlock, WindowDL
 from .mel import MelSpec
-from .tables import Recording, read_recordings, span_labels
-from .targets import block_of_labels
-from .windows import Grid, boxed, own_starts, survey, window_table
-from ..base.checks import Ints
-from ..base.tables import as_table
-from ..datablock.splits import Splitter, one_way_to_split, run_splitter, set_of_each
-from ..datablock.splitters import split_groups
-from ..datablock.targets import as_block, takes_label_sets
+from .paths import FilePath
+from .soft_labels import Columns
+from .tables import Recording, overlap_labels, warn_of_missed
+from .windows import Files, Grid, as_paths, boxed, own_starts, window_table
+from ..base.checks import check_share
+from ..datablock.splits import Splitter
+from ..datablock.targets import Block
 
 # %% auto #0
 __all__ = ['WindowDataLoaders']
 
-# %% ../../nbs/audio/data.ipynb #53dbf30b
-def _labelled_windows(
-    recordings: list[Recording],
-    headers: Mapping[Any, AudioHeader],
-    grid: Grid,
-    timing: str | None,  # `"spans"`, `"starts"`, or `None` for labels of whole files
-    min_overlap: float,
-) -> tuple[pd.DataFrame, Ints]:
-    "The windows with a list of labels each, and the place of each one's recording."
-    files, starts, limits = [one.path for one in recordings], None, []
-    labels: list[list[Any]] = []
-    if timing == "starts":
-        starts = []
+# %% ../../nbs/audio/data.ipynb #cef5cda2
+_BLOCK_ARGUMENTS = tuple(inspect.signature(WindowBlock).parameters)
+
+
+class _Labeller:
+    "Gives each window of a corpus the labels of the rows that apply to it."
+
+    def __init__(self, corpus: Corpus, grid: Grid, min_overlap: float):
+        self.corpus, self.grid, self.min_overlap = corpus, grid, min_overlap
+        self.has_starts, self.has_spans = "start_col" in corpus.columns, "end_col" in corpus.columns
+        recordings, starts = corpus.recordings, None
+        if self.has_starts and not self.has_spans:
+            times = (list(dict.fromkeys(span[0] for span in one.spans)) for one in recordings)
+            starts = [own_starts(one.path, corpus.headers[one.path], secs) for one, secs in zip(recordings, times)]
+        self.table, self.owners = window_table([one.path for one in recordings], corpus.headers, grid, starts)
+
+    def labels(self) -> list[list[Hashable]]:
+        "One list for each set of labels keeps the table small."
+        found, missed = self._spread(self.corpus.recordings)
+        warn_of_missed(missed)
+        shared: dict[tuple, list[Hashable]] = {}
+        found = [shared.setdefault(tuple(one), one) for one in found]
+        return found if self.has_starts else boxed(found)[self.owners].tolist()
+
+    def rows(self) -> list[list]:
+        "The positions in the user's table of the rows that label each window."
+        found, _ = self._spread([one.labelled_by_rows() for one in self.corpus.recordings])
+        return found if self.has_starts else boxed(found)[self.owners].tolist()
+
+    def _spread(self, recordings: list[Recording]) -> tuple[list[list[Hashable]], list[str]]:
+        if not self.has_starts:
+            return [one.labels for one in recordings], []
+        labels, limits, missed = list[list[Hashable]](), [], []
         for one in recordings:
-            at_start: dict[float, list[Any]] = {}
-            for start, _, names in one.spans:
-                at_start[start] = list(dict.fromkeys([*at_start.get(start, []), *names]))
-            starts.append(own_starts(one.path, headers[one.path], list(at_start)))
-            labels += at_start.values()
-    table, owners = window_table(files, headers, grid, starts)
-    if timing == "spans":
-        for one, header in zip(recordings, map(headers.__getitem__, files)):
-            found, *limit = span_labels(one, header, grid.starts(header), grid.width(header.sr), min_overlap)
-            labels += found
-            limits.append(limit)
-        table["min_start"], table["max_start"] = np.concatenate(limits, axis=1)
-    shared: dict[tuple[Any, ...], list[Any]] = {}  # One list for each set of labels keeps the table small
-    column = boxed(shared.setdefault(tuple(one), one) for one in (labels if timing else (r.labels for r in recordings)))
-    table["label"] = column if timing else column[owners]
-    return table, owners
-
-
-def _splits(recordings: list[Recording], stratify: bool, valid_pct: float, test_pct: float, seed: int | None) -> Any:
-    groups = [os.fspath(one.path) if one.group is None else one.group for one in recordings]
-    labels = [one.all_labels() if stratify else [] for one in recordings]
-    if recordings[0].is_valid is None:
-        return split_groups(groups, labels, valid_pct, test_pct, seed)
-    splits = np.array([one.is_valid for one in recordings], dtype=np.int64)
-    train = np.flatnonzero(splits == 0)
-    if shared := {groups[at] for at in train} & {groups[at] for at in np.flatnonzero(splits)}:
-        raise ValueError(f"`valid_col` puts the group {shared.pop()!r} on both sides. Mend it, or drop `group_col`.")
-    if test_pct and len(train):
-        share = test_pct * len(splits) / len(train)
-        splits[train] = split_groups([groups[at] for at in train], [labels[at] for at in train], 0, share, seed)
-    return splits
+            if self.has_spans:
+                header = self.corpus.headers[one.path]
+                spans = overlap_labels(
+                    one, header, self.grid.starts(header), self.grid.width(header.sr), self.min_overlap
+                )
+                labels += spans.labels
+                limits.append((spans.earliest, spans.latest))
+                missed += spans.missed
+            else:
+                at_start: dict[float, list[Hashable]] = {}
+                for start, _, names in one.spans:
+                    at_start[start] = list(dict.fromkeys([*at_start.get(start, []), *names]))
+                labels += at_start.values()
+        if limits:
+            self.table["min_start"], self.table["max_start"] = np.concatenate(limits, axis=1)
+        return labels, missed
 
 # %% ../../nbs/audio/data.ipynb #4e9e880d
-class WindowDataLoaders(DataLoaders):
+class WindowDataLoaders(RecordingDataLoaders):
     "`DataLoaders` of the windows of long recordings."
 
-    skipped: Mapping[Any, str] = {}  # Each unusable file, and why
-
-    @property
-    def test(self) -> WindowDL:
-        "The third loader, if `test_pct` was given."
-        if len(self.loaders) < 3:
-            raise AttributeError("These loaders have no test set. Pass `test_pct=`.")
-        return self.loaders[2]
-
-    def test_dl(self, test_items: Any, rm_type_tfms: Any = None, with_labels: bool = False, **kwargs: Any) -> Any:
+    def test_dl(
+        self,
+        test_items: Files | pd.DataFrame,
+        rm_type_tfms: int | None = None,
+        with_labels: bool = False,
+        **kwargs: Any,
+    ) -> WindowDL:
         "A loader of the windows of those files, or of rows of `audio_windows`."
         if with_labels and "label" not in getattr(test_items, "columns", ()):
             raise ValueError(
                 "A labelled test set is a table of windows with a `label` column, such as "
                 "`audio_windows(files, secs).assign(label=...)`. To hold one out, pass `test_pct=`."
             )
-        return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
+        items = as_paths(test_items) if isinstance(test_items, FilePath) else test_items
+        return super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
 
     @classmethod
     def from_folder(
         cls,
-        path: str | PathLike,  # Holds a folder of recordings for each class
+        path: FilePath,  # Holds a folder of recordings for each class
         *,
         secs: float = 5.0,  # The length of a window
         hop_secs: float | None = None,  # From one start to the next; `None` is half a window
@@ -113,105 +112,73 @@ class WindowDataLoaders(DataLoaders):
         spec: MelSpec | None = None,  # Give spectrograms `(1, n_mels, frames)`, rather than waveforms `(1, time)`
         valid_pct: float = 0.2,  # Share of the recordings to validate on
         test_pct: float = 0.0,  # Share for a third loader, `dls.test`
-        cache: Any = None,  # A folder, `"memory"` or a `WindowCache`
+        cache: Cache = None,  # A folder, `"memory"` or a `WindowCache`
         seed: int | None = None,  # Of the split and of the batches
         bs: int = 64,  # Windows in a batch
-        label_func: Callable[[Path], Any] | None = None,  # A file's label or labels; `None` is its folder under `path`
-        group_func: Callable[[Path], Any] | None = None,  # A file's group, which no two sets will share
+        label_func: Callable[[Path], object]
+        | None = None,  # A file's label or labels; `None` is its folder under `path`
+        group_func: Callable[[Path], Hashable] | None = None,  # A file's group, which no two sets will share
         **kwargs: Any,  # `item_tfms`, `batch_tfms`, `y_block`, `splitter`, and those of `WindowBlock` and `WindowDL`
     ) -> WindowDataLoaders:
         "Loaders from a folder for each class."
-        path = Path(path).expanduser()
-        if not (files := get_audio_files(path)):
-            raise ValueError(f"There is no WAV, FLAC, OGG or MP3 file under {path}. Check the path.")
-        folders = ((*file.relative_to(path).parts[:-1], path.resolve().name)[0] for file in files)
-        table = pd.DataFrame({"path": boxed(file.relative_to(path) for file in files)})
-        table["label"] = boxed(folders if label_func is None else map(label_func, files))
-        if group_func is not None:
-            table["group"], kwargs["group_col"] = boxed(map(group_func, files)), "group"
-        if (splitter := kwargs.get("splitter")) is not None:  # it gets the files, as in a `DataBlock`
-            kwargs["splitter"] = lambda rows: run_splitter(splitter, [path / name for name in rows["path"]], seed)
-        settings: dict[str, Any] = {"secs": secs, "hop_secs": hop_secs, "sr": sr, "spec": spec, "cache": cache}
-        return cls.from_df(table, path, valid_pct=valid_pct, test_pct=test_pct, seed=seed, bs=bs, **settings, **kwargs)
+        kwargs |= {"secs": secs, "hop_secs": hop_secs, "sr": sr, "spec": spec, "cache": cache, "seed": seed, "bs": bs}
+        return cls._of_folder(path, label_func, group_func, valid_pct=valid_pct, test_pct=test_pct, **kwargs)
 
     @classmethod
     def from_df(
         cls,
         df: pd.DataFrame,  # A row for each file, or for each labelled time span
-        path: str | PathLike = ".",  # The folder of relative paths, and where a learner saves its models
+        path: FilePath = ".",  # The folder of relative paths, and where a learner saves its models
         *,
-        fn_col: Any = 0,  # The column of paths, by name or position
-        label_col: Any = 1,  # The column of labels; a cell may hold a list
+        fn_col: Hashable = 0,  # The column of paths, by name or position
+        label_col: Columns = 1,  # The column of labels, or a list of columns; a cell may hold a list
         label_delim: str | None = None,  # What parts several labels in one cell
-        folder: str | PathLike = "",  # The subfolder of `path` that holds the files
+        label_wgts: Sequence[float] | None = None,  # What a label in each of those columns counts for, from 0 to 1
+        folder: FilePath = "",  # The subfolder of `path` that holds the files
         suff: str = "",  # Added to each file name, such as `".ogg"`
-        group_col: Any = None,  # A column such as the site, whose values no two sets will share
-        valid_col: Any = None,  # A column that is True for validation, in place of `valid_pct`
+        group_col: Hashable = None,  # A column such as the site, whose values no two sets will share
+        valid_col: Hashable = None,  # A column that is True for validation, in place of `valid_pct`
+        fold_col: Hashable = None,  # Or a column of folds
+        fold: Hashable = 0,  # The fold to validate on
         splitter: Splitter | None = None,  # Or a splitter, which gets the first row of each file
-        start_col: Any = None,  # Where a row's span starts, in seconds; without `end_col`, where its one window starts
-        end_col: Any = None,  # Where a row's span ends
+        start_col: Hashable = None,  # Where a row's span starts, in seconds; without `end_col`, its one window's start
+        end_col: Hashable = None,  # Where a row's span ends
         min_overlap: float = 0.5,  # A window gets a span's label if they share this much of the shorter one
         keep_unlabelled: bool = True,  # Keep windows that have no label, as examples of none?
         valid_pct: float = 0.2,  # Share of the recordings to validate on
         test_pct: float = 0.0,  # Share for a third loader, `dls.test`
         seed: int | None = None,  # Of the split and of the batches
         bs: int = 64,  # Windows in a batch
-        y_block: Any = None,  # The block for the labels; `None` is regression for floats, and else classes
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        y_block: Block | None = None,  # The block for the labels; `None` is regression for floats, and else classes
+        item_tfms: Tfms = None,
+        batch_tfms: Tfms = None,
         **kwargs: Any,  # Those of `WindowBlock`, such as `secs`, `spec` and `cache`, and of `WindowDL`
     ) -> WindowDataLoaders:
         "Loaders from a table with a label or several for each file, or with labelled time spans."
         if end_col is not None and start_col is None:
             raise ValueError("`end_col` needs `start_col`. Give both for spans, or `start_col` for your own windows.")
-        if not 0 <= min_overlap <= 1:
-            raise ValueError(f"`min_overlap` is a share from 0 to 1, not {min_overlap!r}.")
+        check_share("min_overlap", min_overlap)
         block = WindowBlock(**{name: kwargs.pop(name) for name in _BLOCK_ARGUMENTS if name in kwargs})
-        (source,), root = block.type_tfms, Path(path).expanduser() / folder
         columns = {"fn_col": fn_col, "label_col": label_col, "start_col": start_col, "end_col": end_col}
-        columns |= {"group_col": group_col, "valid_col": valid_col}
-        one_way_to_split(valid_col=valid_col, splitter=splitter)
-        df, y_block = as_table(df), None if y_block is None else as_block(y_block)
-        recordings, several = read_recordings(df, root, columns, suff, label_delim, y_block=y_block)
-        if recordings and not any(os.path.exists(one.path) for one in recordings):
-            raise FileNotFoundError(
-                f"None of the files exists, such as {recordings[0].path}. Check `path` and `fn_col`."
-            )
-        headers, skipped = survey([one.path for one in recordings], source.on_error, source.verify)
-        if not (recordings := [one for one in recordings if one.path in headers]):
-            raise ValueError(f"There is no usable recording{''.join(f'; {f}: {why}' for f, why in skipped.items())}.")
-        specs = [tfm for tfm in (*L(item_tfms), *L(batch_tfms)) if isinstance(tfm, MelSpec)]
-        source.sr = source.sr or (specs[0].sr if specs else usual_rate(header.sr for header in headers.values()))
+        columns |= {"group_col": group_col, "valid_col": valid_col, "fold_col": fold_col}
+        given = TableArguments(Path(path).expanduser() / folder, suff, columns, label_delim, label_wgts, fold, y_block)
+        (source,) = block.type_tfms
+        corpus = Corpus(df, given, source.on_error, source.verify)
+        corpus.settle(source, L(item_tfms) + L(batch_tfms))
 
-        timing = "spans" if end_col is not None else "starts" if start_col is not None else None
-        table, owners = _labelled_windows(recordings, headers, source.grid, timing, min_overlap)
-        counts = np.fromiter(map(len, table["label"]), np.int64)
-        if not (several := several or takes_label_sets(y_block) or timing == "spans" or counts.max() > 1):
-            table["label"] = boxed(labels[0] for labels in table["label"])
-        if y_block is None:
-            y_block = block_of_labels((label for one in recordings for label in one.all_labels()), several)
-        has_classes = any(hasattr(tfm, "vocab") for tfm in y_block.type_tfms)
-        if splitter is None:
-            splits, n_sets = _splits(recordings, has_classes, valid_pct, test_pct, seed), 3 if test_pct else 2
-        else:
-            splits, n_sets = set_of_each(df.iloc[[one.position for one in recordings]], splitter, seed)
-
-        rows = [np.flatnonzero((splits[owners] == one) & (keep_unlabelled | (counts > 0))) for one in range(n_sets)]
+        windows = _Labeller(corpus, source.grid, min_overlap)
+        labels, table, owners = windows.labels(), windows.table, windows.owners
+        table["label"], y_block = corpus.targets(labels, are_sets=end_col is not None)
+        for name, values in corpus.other_columns(owners, windows.rows).items():
+            table[name] = values
+        sets, n_sets = corpus.sets(y_block, splitter, valid_pct, test_pct, seed)
+        is_kept = keep_unlabelled | (np.fromiter(map(len, labels), np.int64) > 0)
+        rows = [np.flatnonzero((sets[owners] == one) & is_kept) for one in range(n_sets)]
         if not len(rows[0]):
             raise ValueError("The training set has no windows. Check `valid_col` and the labels.")
-        table, ends = table.iloc[np.concatenate(rows)], np.cumsum([0, *map(len, rows)]).tolist()
+        table, ends = table.iloc[np.concatenate(rows)].reset_index(drop=True), np.cumsum([0, *map(len, rows)]).tolist()
         table.attrs["labelled"] = True
-        dsets = Datasets(
-            table.reset_index(drop=True),
-            tfms=[[source], [ColReader("label"), *y_block.type_tfms]],
-            splits=list(map(slice, ends, ends[1:])),
-            dl_type=WindowDL,
-        )
-        tfms = {"after_item": [ToTensor(), *L(item_tfms)], "after_batch": [*y_block.batch_tfms, *L(batch_tfms)]}
-        made = dsets.dataloaders(bs=bs, seed=seed, **tfms, **(block.dls_kwargs | kwargs))
-        dls = cls(*made.loaders, path=Path(path).expanduser(), device=made.device)
-        dls.skipped = skipped
+        parts = list(map(slice, ends, ends[1:])), list[Transform](), (block, y_block), (item_tfms, batch_tfms)
+        dls = cls._of_items(table, *parts, path, bs=bs, seed=seed, **kwargs)
+        dls.skipped = corpus.skipped
         return dls
-
-# %% ../../nbs/audio/data.ipynb #78f288a5
-_BLOCK_ARGUMENTS = tuple(inspect.signature(WindowBlock).parameters)

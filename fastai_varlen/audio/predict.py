@@ -5,101 +5,141 @@
 # %% ../../nbs/audio/predict.ipynb #9e1c2ee6
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastai.data.transforms import EncodedMultiCategorize, MultiCategorize
+from fastai.learner import Learner
 from torch import Tensor
 
-from .expand import window_source
-from .windows import as_paths, audio_windows, boxed
+from .block import AudioSource, Clip
+from .paths import AudioFileError, FilePath
+from .scores import AGGREGATES, Threshold, aggregate_windows, column_for, with_prediction
+from .source import LoadWindow
+from .waveforms import Recordings, as_files
+from .windows import Grid, boxed, survey, window_table
 from ..base.checks import check_choice, check_count
+from ..items.datasets import field_lists
+from ..items.sources import source_of
 
 # %% auto #0
-__all__ = ['aggregate_windows', 'predict_recordings']
+__all__ = ['predict_recordings', 'aggregate_windows']
 
-# %% ../../nbs/audio/predict.ipynb #68f417b7
-_NOT_SCORES = ("path", "start", "frames", "start_secs", "end_secs", "prediction")
-_AGGREGATES = ("mean", "max", "topk")
+# %% ../../nbs/audio/predict.ipynb #10fd02e4
+_all_ = ["aggregate_windows"]
 
-
-def score_columns(table: pd.DataFrame) -> list[Any]:
-    return [name for name in table if name not in _NOT_SCORES]
+# %% ../../nbs/audio/predict.ipynb #20c4c5a5
+Activation = Callable[[Tensor], Tensor]
 
 
-def _with_prediction(table: pd.DataFrame) -> pd.DataFrame:
-    names = score_columns(table)
-    scores = table[names].to_numpy()
-    best = np.where(np.isnan(scores).any(1), None, boxed(names)[scores.argmax(1)])
-    table.insert(table.columns.get_loc(names[0]), "prediction", best)
-    return table
+def _audio_source(learn: Learner) -> AudioSource:
+    fields = field_lists(learn.dls.valid_ds)
+    if not fields or not isinstance(source := source_of(fields[0]), AudioSource) or learn.dls.n_inp != 1:
+        raise TypeError(
+            "`predict_recordings` needs a learner whose one input is audio: from `AudioDataLoaders`, "
+            "`WindowDataLoaders`, an `AudioBlock` or a `WindowBlock`."
+        )
+    return source
 
 
-def _window_scores(learn: Any, windows: pd.DataFrame, act: Any, kwargs: dict[str, Any]) -> tuple[pd.DataFrame, bool]:
+def _grid(
+    source: AudioSource, secs: float | None, hop_secs: float | None, tail: str | None, min_tail_secs: float | None
+) -> Grid | None:
+    "Where to cut, or `None` for whole recordings."
+    if not isinstance(source, LoadWindow):
+        if secs is None and (hop_secs, tail, min_tail_secs) != (None, None, None):
+            raise ValueError("This learner takes whole recordings. To slide it over long ones, give `secs` too.")
+        return None if secs is None else Grid(secs, hop_secs, tail or "shift", min_tail_secs or 0)
+    own = source.grid
+    if secs not in (None, own.secs):
+        raise ValueError(f"This learner was trained on windows of {own.secs:g} s. Leave out `secs={secs}`.")
+    hop_secs, tail = own.hop_secs if hop_secs is None else hop_secs, tail or own.tail.replace("drop", "shift")
+    return Grid(own.secs, hop_secs, tail, own.min_tail_secs if min_tail_secs is None else min_tail_secs)
+
+
+def _index(files: list[FilePath], grid: Grid | None, on_error: str, verify: bool) -> pd.DataFrame:
+    headers = survey(files, on_error, verify)[0]
+    if grid is not None:
+        return window_table(list(headers), headers, grid)[0]
+    frames, rates = np.array([header[:2] for header in headers.values()], np.int64).reshape(-1, 2).T
+    return pd.DataFrame(
+        {"path": boxed(headers), "start": 0, "frames": frames, "start_secs": 0.0, "end_secs": frames / rates}
+    )
+
+
+def _scored(
+    learn: Learner, windows: pd.DataFrame, is_cut: bool, act: Activation | None, kwargs: dict[str, Any]
+) -> tuple[pd.DataFrame, bool]:
     "The table of scores, without the windows that turn out to hold no audio, and whether its columns are classes."
-    vocab = getattr(learn.dls, "vocab", None)
+    source, vocab = _audio_source(learn), getattr(learn.dls, "vocab", None)
     table = windows[["path", "start_secs", "end_secs"]].astype({"path": object})
     scores, heard = np.empty((0, 1 if vocab is None else len(vocab)), np.float32), np.ones(len(table), bool)
     if len(table):
-        dl = learn.dls.test_dl(windows, **{"shuffle": False, **kwargs})
+        if isinstance(source, LoadWindow):
+            dl = learn.dls.test_dl(windows, **kwargs)
+        else:
+            clips = list(map(Clip, windows["path"], windows["start"], windows["frames"]) if is_cut else windows["path"])
+            getters = field_lists(learn.dls.valid_ds)[0].tfms.fs.index(source)
+            dl = learn.dls.test_dl(clips, rm_type_tfms=getters, **{k: v for k, v in kwargs.items() if k != "on_error"})
         if not isinstance(preds := learn.get_preds(dl=dl, act=act)[0], Tensor):
             raise TypeError("`predict_recordings` needs a model that gives one tensor, with a row for each window.")
-        scores, short, secs = (
-            preds.float().reshape(len(table), -1).numpy(),
-            list(dl.real_secs),
-            list(dl.real_secs.values()),
-        )
-        table.loc[short, "end_secs"], heard[short] = table.loc[short, "start_secs"] + secs, np.array(secs) > 0
+        scores = preds.float().reshape(len(table), -1).numpy()
+        if isinstance(source, LoadWindow):
+            short, secs = list(dl.real_secs), list(dl.real_secs.values())
+            table.loc[short, "end_secs"], heard[short] = table.loc[short, "start_secs"] + secs, np.array(secs) > 0
     if has_classes := vocab is not None and len(vocab) == scores.shape[1]:
-        names = [f"{name}_score" if name in _NOT_SCORES else name for name in vocab or ()]
+        names = list(map(column_for, vocab or ()))
     else:
         names = ["score"] if scores.shape[1] == 1 else [f"score_{at}" for at in range(scores.shape[1])]
     return pd.concat([table, pd.DataFrame(scores, columns=names)], axis=1)[heard], has_classes
 
-# %% ../../nbs/audio/predict.ipynb #99535b17
-def aggregate_windows(
-    windows: pd.DataFrame,  # A `path` and scores for each window, as from `predict_recordings(..., agg=None)`
-    agg: str = "mean",  # Or `"max"`, or `"topk"`: the mean of each class's `k` highest scores
-    *,
-    k: int = 3,
-) -> pd.DataFrame:
-    "A row for each recording, in the order in which they first appear."
-    check_choice("agg", agg, _AGGREGATES)
-    check_count("k", k)
-    (files, paths), scores = pd.factorize(windows["path"]), windows[score_columns(windows)]
-    if agg == "topk":
-        scores = scores.where(scores.groupby(files).rank(method="first", ascending=False) <= k)
-    table = scores.groupby(files).agg("max" if agg == "max" else "mean").reset_index(drop=True)
-    table.insert(0, "path", boxed(paths))
-    return _with_prediction(table) if "prediction" in windows else table
 
-# %% ../../nbs/audio/predict.ipynb #f21bdb5a
+def _own_threshold(learn: Learner) -> float | None:
+    "That of `predict`, if the learner gives several labels."
+    tfms = [tfm for field in field_lists(learn.dls.valid_ds)[1:] for tfm in field.tfms.fs]
+    is_multi_label = any(isinstance(tfm, MultiCategorize | EncodedMultiCategorize) for tfm in tfms)
+    return getattr(learn.loss_func, "thresh", 0.5) if is_multi_label else None
+
+# %% ../../nbs/audio/predict.ipynb #d40b63d1
 def predict_recordings(
-    learn: Any,  # Trained on `WindowDataLoaders` or a `WindowBlock`
-    files: Any,  # Paths of recordings, or one, or a folder
+    learn: Learner,  # Trained on windows or on whole clips
+    files: Recordings,  # Paths of recordings or waveforms: one, a list or a dict; or a folder
     *,
     agg: str | None = "mean",  # `"mean"`, `"max"` or `"topk"` over a file's windows; `None` gives a row for each window
     k: int = 3,  # The windows that `"topk"` averages
+    weighted: bool = True,  # Does a last window count only by the audio that it adds?
+    threshold: Threshold | None = None,  # Predict all classes over this; `None` does as `predict` does
+    secs: float | None = None,  # Slide a learner of whole clips over each recording, in windows this long
     hop_secs: float | None = None,  # `None` is as in training
     tail: str | None = None,  # `None` is as in training, but that `"drop"` becomes `"shift"` so that all is heard
+    min_tail_secs: float | None = None,  # A shorter end of a file gets no window of its own; `None` is as in training
+    sr: int | None = None,  # The rate of waveforms that do not know theirs; `None` is the learner's
     on_error: str = "skip",  # For an unusable file: `"skip"` gives a row of NaN and a warning; or `"raise"`
-    act: Any = None,  # From outputs to scores; `None` is the loss function's softmax or sigmoid
+    act: Activation | None = None,  # From outputs to scores; `None` is the loss function's softmax or sigmoid
     **kwargs: Any,  # For `test_dl`, such as `bs` and `num_workers`
 ) -> pd.DataFrame:
-    "A table with the `path`, the best class as `prediction`, and a column of scores for each class."
-    check_choice("agg", agg, (*_AGGREGATES, None))
+    "A table with the `path`, the `prediction`, and a column of scores for each class."
+    check_choice("agg", agg, (*AGGREGATES, None))
     check_count("k", k)
-    grid, files = window_source(learn.dls.valid_ds).grid, as_paths(files)
-    if not files:
-        raise ValueError("There are no recordings to predict. Check the folder or the list.")
-    paths = pd.Index(boxed(dict.fromkeys(files)), dtype=object)
-    tail = tail or ("shift" if grid.tail == "drop" else grid.tail)
-    hop_secs = grid.hop_secs if hop_secs is None else hop_secs
-    windows = audio_windows(paths, grid.secs, hop_secs, tail=tail, on_error=on_error)
-    table, has_classes = _window_scores(learn, windows, act, {"on_error": on_error, **kwargs})
+    source, kwargs = _audio_source(learn), {"shuffle": False, "on_error": on_error, **kwargs}
+    grid = _grid(source, secs, hop_secs, tail, min_tail_secs)
+    with as_files(files, source.sr if sr is None else sr) as (names, paths):
+        if not paths:
+            raise ValueError("There are no recordings to predict. Check the folder or the list.")
+        try:
+            table, has_classes = _scored(learn, _index(paths, grid, on_error, False), grid is not None, act, kwargs)
+        except AudioFileError:  # a clip that is damaged past its header; finding all such takes a pass of its own
+            if on_error == "raise":
+                raise
+            table, has_classes = _scored(learn, _index(paths, grid, on_error, True), grid is not None, act, kwargs)
     if agg is not None:
-        table = aggregate_windows(table, agg, k=k)
+        table = aggregate_windows(table, agg, k=k, weighted=weighted)
     # Joining by path gives a file without windows its row of NaN, and cannot shift a score onto another file
-    given = pd.DataFrame({"path": pd.Series(boxed(paths if agg is None else files), dtype=object)})
-    table = given.merge(table.astype({"path": object}), on="path", how="left")
-    return _with_prediction(table) if has_classes else table
+    places = {path: place for place, path in reversed(list(enumerate(paths)))}
+    wanted = [places[path] for path in paths] if agg is not None else [places[path] for path in dict.fromkeys(paths)]
+    table["path"] = np.array([places[path] for path in table["path"]], np.int64)
+    table = pd.DataFrame({"path": wanted}).merge(table, on="path", how="left")
+    table["path"] = pd.Series(boxed(names) if agg is not None else boxed(names)[table["path"]], dtype=object)
+    return with_prediction(table, _own_threshold(learn) if threshold is None else threshold) if has_classes else table

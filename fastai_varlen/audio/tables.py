@@ -6,20 +6,23 @@
 from __future__ import annotations
 
 import os
+import re
 import unicodedata
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from fastai.data.block import TransformBlock
 
-from .files import AudioHeader
-from .targets import Vector, read_target_cells
+from .files import AudioHeader, listed
+from .soft_labels import Columns, merged_labels, name_of
+from .targets import TargetCells, Vector, read_target_cells
 from fastai_varlen.base.cells import (
+    Cell,
     as_seconds,
     read_cell,
     read_flags,
@@ -29,7 +32,8 @@ from fastai_varlen.base.cells import (
     warn_of_lookalikes,
 )
 from ..base.checks import Ints
-from ..base.tables import as_table, find_column
+from ..base.tables import as_table, find_column, shown
+from ..datablock.splits import one_way_to_split
 
 # %% auto #0
 __all__ = ['Recording', 'read_recordings', 'span_labels']
@@ -40,23 +44,43 @@ class Recording:
     "What the rows of a table say of one file."
 
     path: Path
-    labels: list[Any] = field(default_factory=list)  # Of the whole file
-    spans: list[tuple[float, float, list[Any]]] = field(default_factory=list)  # Start, end and labels
-    group: Any = None
+    labels: list[Hashable] = field(default_factory=list)  # Of the whole file
+    spans: list[tuple[float, float, list[Hashable]]] = field(default_factory=list)  # Start, end and labels
+    group: Hashable = None
     is_valid: bool | None = None
     position: int = 0  # Of its first row in the table
+    rows: list[int] = field(default_factory=list)  # The positions of all its rows
+    span_rows: list[int] = field(default_factory=list)  # And of each span's
 
-    def all_labels(self) -> list[Any]:
+    def all_labels(self) -> list[Hashable]:
         return list(dict.fromkeys([*self.labels, *(label for span in self.spans for label in span[2])]))
 
-# %% ../../nbs/audio/tables.ipynb #760e5ddf
-def _cells(df: pd.DataFrame, argument: str, name: Hashable) -> list[Any]:
-    column = find_column(df, name, argument)
+    def labelled_by_rows(self) -> Recording:
+        "This recording with the position of each row in place of its labels."
+        spans = [(start, end, list[Hashable]([row])) for (start, end, _), row in zip(self.spans, self.span_rows)]
+        return Recording(self.path, [*sorted(set(self.rows) - set(self.span_rows))], spans)
+
+# %% ../../nbs/audio/tables.ipynb #4658f8bf
+FORMULA_START = re.compile(r"""[=@"]|[+-](?![\d.]*$)""")  # A spreadsheet or a CSV reader would not keep this as text
+
+
+def unguarded(cell: Cell) -> Cell | str:
+    "A cell without the apostrophe that `write_events` put before what looks like a formula."
+    return cell[1:] if isinstance(cell, str) and cell.startswith("'") and FORMULA_START.match(cell, 1) else cell
+
+
+def _cells(column: pd.Series, argument: str, fold: Hashable) -> list:
     if argument == "valid_col":
         column = read_flags(column)
-    elif argument in ("fn_col", "group_col"):
+    elif argument in ("fn_col", "group_col", "fold_col"):
         column = read_ids(column)
-    return [read_cell(cell) for cell in column.tolist()]
+    cells = [unguarded(read_cell(cell)) for cell in column.tolist()]
+    if argument != "fold_col":
+        return cells
+    folds = list(dict.fromkeys(cell for cell in cells if cell is not None))
+    if not (chosen := [one for one in folds if one == fold or str(one) == str(fold)]):
+        raise ValueError(f"Column {shown(column.name)} has no `fold={fold!r}`. Choose one of {folds[:20]}.")
+    return [None if cell is None else cell in chosen for cell in cells]
 
 
 def _located(root: Path, name: str) -> Path:
@@ -83,34 +107,41 @@ def _one_target(first: tuple[Hashable, list[Hashable]], labels: list[Hashable], 
         )
 
 
-def _agree(recording: Recording, name: str, value: Any, where: str) -> None:
+def _agree(recording: Recording, name: str, value: Hashable, column: Hashable, where: str) -> None:
     if value is None:
-        raise ValueError(f"There is no usable `{name}` in {where}. Fill it in, or leave the row out.")
+        raise ValueError(f"Column {shown(column)} has no usable `{name}` in {where}. Fill it in, or leave the row out.")
     if (before := getattr(recording, name)) not in (None, value):
-        raise ValueError(
-            f"`{name}` is {value!r} in {where}, and {before!r} in another row of that file. Make them agree."
+        found = (
+            f"is {value!r} in {where}, and {before!r} in" if name == "group" else f"puts {where} in another set than"
         )
+        raise ValueError(f"Column {shown(column)} {found} another row of that file. Make them agree.")
     setattr(recording, name, value)
 
-# %% ../../nbs/audio/tables.ipynb #818e4f54
-def read_recordings(
+
+def read_table(
     df: pd.DataFrame,
-    root: Path,  # The folder of relative paths
-    columns: dict[str, Any],  # `fn_col` and `label_col`, and any of `start_col`, `end_col`, `group_col`, `valid_col`
-    suff: str = "",  # Added to each file name
-    label_delim: str | None = None,  # What parts several labels in one cell
-    *,
-    y_block: TransformBlock | None = None,  # The user's, which says what the labels are
-) -> tuple[list[Recording], bool]:
-    "One `Recording` for each file, however many rows and spellings it has, and whether labels come in lists."
-    df = as_table(df)
-    given = {argument: name for argument, name in columns.items() if name is not None}
-    cells = {argument: _cells(df, argument, name) for argument, name in given.items() if argument != "label_col"}
-    column = find_column(df, given["label_col"], "label_col")
-    targets = read_target_cells(column, y_block, label_delim is not None, "end_col" in given)
-    cells["label_col"], several = targets.cells, targets.several
+    root: Path,
+    columns: Mapping[str, Columns],
+    suff: str,
+    label_delim: str | None,
+    y_block: TransformBlock | None = None,
+    label_wgts: Sequence[float] | None = None,
+    fold: Hashable = 0,
+) -> tuple[list[Recording], bool, list[Hashable] | None]:
+    "As `read_recordings`, and also the classes if they are the names of columns."
+    found = {
+        key: find_column(df, name, key) for key, name in columns.items() if name is not None and key != "label_col"
+    }
+    one_way_to_split(valid_col=found.get("valid_col"), fold_col=found.get("fold_col"))
+    cells = {argument: _cells(column, argument, fold) for argument, column in found.items()}
+    merged = merged_labels(df, columns["label_col"], label_wgts, label_delim, y_block)
+    if merged.are_sets:
+        targets = TargetCells(merged.column.tolist(), several=True, one_each=False)
+    else:
+        targets = read_target_cells(merged.column, y_block, label_delim is not None, "end_col" in found)
+    cells["label_col"], several = list(map(unguarded, targets.cells)), targets.several
     first_rows: dict[tuple[Path, float], tuple[Hashable, list[Hashable]]] = {}
-    by_name: dict[Any, Recording] = {}
+    by_name: dict[Hashable, Recording] = {}
     by_file: dict[str, Recording] = {}
     for position, (row, values) in enumerate(zip(df.index, zip(*cells.values()))):
         cell = dict(zip(cells, values))
@@ -126,6 +157,7 @@ def read_recordings(
         labels: list[Hashable] = [label] if isinstance(label, Vector) else read_labels(label, label_delim, where)
         if not labels and not several and "end_col" not in cell:
             raise ValueError(f"There is no label in {where}. Fill it in, or pass `label_delim=` if none is an answer.")
+        recording.rows.append(position)
         if "start_col" not in cell or ("end_col" in cell and cell["start_col"] is None and cell["end_col"] is None):
             recording.labels = list(dict.fromkeys([*recording.labels, *labels]))
         else:
@@ -134,28 +166,43 @@ def read_recordings(
             if end < start:
                 raise ValueError(f"The span of {where} ends at {end:g} s, before its start at {start:g} s. Mend it.")
             recording.spans.append((start, end, labels))
+            recording.span_rows.append(position)
         if targets.one_each:
             _one_target(first_rows.setdefault((recording.path, start), (row, labels)), labels, where)
-        if "group_col" in cell:
-            _agree(recording, "group", tidy_name(cell["group_col"]), where)
-        if "valid_col" in cell:
-            _agree(recording, "is_valid", cell["valid_col"], where)
-    warn_of_lookalikes((label for one in by_file.values() for label in one.all_labels()), what="labels")
+        for argument, fact in (("group_col", "group"), ("valid_col", "is_valid"), ("fold_col", "is_valid")):
+            if argument in cell:
+                _agree(recording, fact, tidy_name(cell[argument]), found[argument].name, where)
+    warn_of_lookalikes((name_of(label) for one in by_file.values() for label in one.all_labels()), what="labels")
     warn_of_lookalikes((one.group for one in by_file.values()), what="groups")
-    return list(by_file.values()), several
+    return list(by_file.values()), several, merged.vocab
 
-# %% ../../nbs/audio/tables.ipynb #e7904853
-def span_labels(
-    recording: Recording,
-    header: AudioHeader,
-    starts: Ints,  # Of its windows, in rising order
-    width: int,  # Of a window
-    min_overlap: float,  # The share of the span or of the window, whichever is shorter, that must overlap
-) -> tuple[list[list[Any]], Ints, Ints]:
-    "The labels of each window, and the earliest and the latest start at which it would have the same."
+# %% ../../nbs/audio/tables.ipynb #24375909
+def read_recordings(
+    df: pd.DataFrame,
+    root: Path,  # The folder of relative paths
+    columns: dict[
+        str, Columns
+    ],  # `fn_col` and `label_col`, and any of `start_col`, `end_col`, `group_col`, `valid_col`
+    suff: str = "",  # Added to each file name
+    label_delim: str | None = None,  # What parts several labels in one cell
+    *,
+    y_block: TransformBlock | None = None,  # The user's, which says what the labels are
+) -> tuple[list[Recording], bool]:
+    "One `Recording` for each file, however many rows and spellings it has, and whether labels come in lists."
+    return read_table(as_table(df), root, columns, suff, label_delim, y_block)[:2]
+
+# %% ../../nbs/audio/tables.ipynb #32f3864e
+class Overlaps(NamedTuple):
+    labels: list[list[Hashable]]
+    earliest: Ints
+    latest: Ints
+    missed: list[str]  # A line for the spans that no window overlaps enough, if there are any
+
+
+def overlap_labels(recording: Recording, header: AudioHeader, starts: Ints, width: int, min_overlap: float) -> Overlaps:
     labels, edges, missed = [list(recording.labels) for _ in starts], [0, header.frames], []
     for start_secs, end_secs, names in recording.spans:
-        first = round(start_secs * header.sr)
+        first = min(round(start_secs * header.sr), header.frames)
         stop = min(max(round(end_secs * header.sr), first + 1), header.frames)
         needed = max(int(min_overlap * min(stop - first, width)), 1)
         edges += (reach := [first + needed - width, stop - needed + 1])
@@ -164,9 +211,26 @@ def span_labels(
             labels[at] += [name for name in names if name not in labels[at]]
         if names and not hit:
             missed.append(f"{start_secs:g}-{end_secs:g} s")
-    if missed:
-        lasts = f"{recording.path}, which lasts {header.frames / header.sr:g} s"
-        warnings.warn(f"No window gets the labels at {', '.join(missed)} of {lasts}. Check the times.", stacklevel=2)
+    times = ", ".join(missed[:5]) + " and more" * (len(missed) > 5)
+    line = f"labels at {times} of {recording.path}, which lasts {header.frames / header.sr:g} s"
     bounds = np.unique(edges)
     after = np.searchsorted(bounds, starts, side="right")
-    return labels, bounds[after - 1], bounds[after] - 1
+    return Overlaps(labels, bounds[after - 1], bounds[after] - 1, [line] if missed else [])
+
+
+def warn_of_missed(lines: list[str]) -> None:
+    if lines:
+        warnings.warn(f"Check the times in {len(lines)} file(s). No window gets the{listed(lines)}", stacklevel=4)
+
+# %% ../../nbs/audio/tables.ipynb #1163c5b3
+def span_labels(
+    recording: Recording,
+    header: AudioHeader,
+    starts: Ints,  # Of its windows, in rising order
+    width: int,  # Of a window
+    min_overlap: float,  # The share of the span or of the window, whichever is shorter, that must overlap
+) -> tuple[list[list[Hashable]], Ints, Ints]:
+    "The labels of each window, and the earliest and the latest start at which it would have the same."
+    found = overlap_labels(recording, header, starts, width, min_overlap)
+    warn_of_missed(found.missed)
+    return found[:3]

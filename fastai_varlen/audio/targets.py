@@ -16,7 +16,7 @@ from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 from ..base.cells import is_several, plain_array, read_cell, read_ids, read_values
 from ..base.guesses import classes_or_amounts
 from ..base.tables import refuse_rows, shown
-from ..datablock.step_targets import sorted_labels
+from ..datablock.step_targets import ToSteps, sorted_labels
 from ..datablock.targets import label_block, takes_label_sets, target_kind
 
 # %% auto #0
@@ -62,6 +62,8 @@ def read_target_cells(
 ) -> TargetCells:
     "The cells, with classes as integers or text, amounts as floats, and each vector as one value."
     cells = [read_cell(cell) for cell in column.tolist()]
+    if y_block is not None and any(isinstance(tfm, ToSteps) for tfm in y_block.type_tfms):  # such as a transcript
+        return TargetCells([Vector(cell) if is_several(cell) else cell for cell in cells], several=False, one_each=True)
     if any(map(is_several, cells)):
         if (vectors := _as_vectors(cells, y_block)) is None:
             return TargetCells(cells, several=True, one_each=False)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from fastai.torch_core import TensorMultiCategory
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -64,7 +65,8 @@ def _classes(dl: SequenceDL) -> NDArray:
         labels = np.asarray(targets)
         if labels.ndim == 1 and labels.dtype.kind != "f":
             return pd.factorize(labels, use_na_sentinel=False)[0]
-        if labels.ndim <= 2 and np.isin(labels, (0, 1)).all():
+        is_soft = issubclass(dl.field_kinds()[-1], TensorMultiCategory)  # any share of a label counts
+        if labels.ndim <= 2 and (is_soft or np.isin(labels, (0, 1)).all()):
             return labels.astype(np.int64 if labels.ndim == 1 else bool)
     raise ValueError(
         "`balance=True` needs a class or a set of labels for each item, and these targets are amounts or sequences. "
