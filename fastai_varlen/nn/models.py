@@ -17,11 +17,13 @@ from ..base.checks import Ints, check_choice
 from ..batch.core import Device, known_on_host, plain
 from ..batch.lazy import is_lazy
 from .attention import AddPositions, MaskedAttention
+from .ends import WithEnds
 from .layers import MaskedConv, MaskedSequential, StepNorm
 from .layout import Layout
-from .packed import SelfPacking, is_elementwise, is_packable, is_watched, stride_of
+from .packed import is_elementwise, is_packable, is_watched, stride_of
 from .pooling import MaskedConcatPool
 from .recurrent import MaskedRNN
+from .static import JoinStatic
 from .steps import fill_padding, real_lens, roll_steps
 
 # %% auto #0
@@ -40,12 +42,15 @@ class Standardize(nn.Module):
         self.register_buffer("mean", torch.zeros(n_channels, 1))
         self.register_buffer("std", torch.ones(n_channels, 1))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def check(self, x: Tensor) -> None:
         if x.shape[1] != len(self.mean):
             raise ValueError(
                 f"The model takes {len(self.mean)} channel(s), and this batch has {x.shape[1]}, with {x.shape[2]} "
                 "steps. Check the items, and that `dim` is their time axis."
             )
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
         x = (x.to(self.mean.dtype) - self.mean) / self.std
         return x.nan_to_num(0, 0, 0) if self.fill_nan else x
 
@@ -78,7 +83,7 @@ def _is_stepwise(head: nn.Module) -> bool:
     return all(type(layer) in (nn.Linear, nn.LayerNorm, SigmoidRange) or is_elementwise(layer) for layer in layers)
 
 # %% ../../nbs/nn/models.ipynb #a0e4ba7e
-class SeqModel(SelfPacking):
+class SeqModel(WithEnds):
     "A length-aware `body` between a stem, which standardises or embeds the input, and a linear head."
 
     def __init__(
@@ -95,6 +100,7 @@ class SeqModel(SelfPacking):
         dropout: float = 0.1,  # Before the last layer
         y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
         fill_nan: bool = False,  # Read a NaN in the input as the channel's mean?
+        n_static: int = 0,  # Static values for each item, which `forward` then needs
     ):
         super().__init__()
         self.per_step, self.dim = per_step, dim
@@ -103,7 +109,11 @@ class SeqModel(SelfPacking):
         self.pool = None if per_step else MaskedConcatPool(n_features, pool)
         bounds = [] if y_range is None else [SigmoidRange(*y_range)]
         n_pooled = n_features if self.pool is None else self.pool.n_out
-        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(n_pooled, n_out), *bounds)
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(n_pooled + n_static, n_out), *bounds)
+        self.static = self._join_static(n_static, n_pooled) if n_static else None
+
+    def _join_static(self, n_static: int, n_features: int) -> JoinStatic:
+        return JoinStatic(n_static, n_features)
 
     def set_stats(self, mean: Tensor, std: Tensor) -> None:
         "Standardise the input with these values for each channel from now on."
@@ -139,6 +149,7 @@ class SeqModel(SelfPacking):
         lens: Tensor | None = None,  # The length of each item; `None` is the width
         side: str = "right",  # Where the padding is
         *,
+        static: Tensor | None = None,  # `(bs, n_static)`
         pack: bool = True,  # Leave the padding out of the computation, where that is faster?
     ) -> Tensor:
         check_choice("side", side, ("right", "left"))
@@ -148,23 +159,37 @@ class SeqModel(SelfPacking):
             if host is not None and (
                 layout := self._layout(real_lens(x, host, "cpu").numpy(), x.shape[axis], x.device)
             ):
-                return self._forward_packed(x, axis, layout, side)
-        return self._forward_padded(x, lens, side)
+                return self._forward_packed(x, axis, layout, side, static)
+        return self._forward_padded(x, lens, side, static)
 
-    def _forward_packed(self, x: Tensor, axis: int, layout: Layout, side: str) -> Tensor:
+    def _forward_packed(self, x: Tensor, axis: int, layout: Layout, side: str, static: Tensor | None) -> Tensor:
         if is_lazy(x) and x.padding.fits(layout.lens, axis, side):
             values = x.steps
         else:
             values = layout.real_steps(plain(x).movedim(axis, 1), side)
+        values, moments = values.reshape(len(values), -1), None
+        if self.item_scale is not None and isinstance(self.stem, Standardize):
+            self.stem.check(values.T[None])
+            values, moments = self.item_scale.forward_steps(values, Layout.of(layout.lens, device=layout.device))
         # To the stem, which treats each step by itself, they are one long item
-        steps = layout.pack(self.stem(values.reshape(1, len(values), -1).mT)[0].T).contiguous()
+        steps = layout.pack(self.stem(values.T[None])[0].T).contiguous()
         steps, stride = self.body.forward_packed(steps, layout), stride_of(self.body)
-        layout = layout.strided(stride)
+        after = layout.strided(stride)
         if self.pool is not None:
-            return self.head(self.pool.forward_packed(steps, layout))
-        return layout.padded(self.head(layout.unpack(steps)), -(-x.shape[axis] // stride), side)
+            return self._output(self.pool.forward_packed(steps, after), moments, static)
+        moments = None if moments is None else after.unpack(layout.pack(moments)[::stride])
+        output = self._output(after.unpack(steps), moments, static, lambda rows: rows[after.unpack(after.items)])
+        return after.padded(output, -(-x.shape[axis] // stride), side)
 
-    def _forward_padded(self, x: Tensor, lens: Tensor | None, side: str) -> Tensor:
+    def _prepared(self, x: Tensor, lens: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        "What the body gets for `(bs, channels, time)`, and the levels and spreads that were taken out of it."
+        if self.item_scale is None or not isinstance(self.stem, Standardize):
+            return self.stem(x, lens) if isinstance(self.stem, EmbedTokens) else self.stem(x), None
+        self.stem.check(x)
+        x, moments = self.item_scale(x, real_lens(x, lens))
+        return self.stem(x), moments
+
+    def _forward_padded(self, x: Tensor, lens: Tensor | None, side: str, static: Tensor | None) -> Tensor:
         x = plain(x).movedim(self.dim % (x.ndim - 1) + 1, -1)
         x = x[:, None] if x.ndim == 2 else x.flatten(1, -2)
         width = x.shape[-1]
@@ -172,18 +197,23 @@ class SeqModel(SelfPacking):
             lens = real_lens(x, lens)
             x = roll_steps(x, lens) if side == "left" else x
             x = x if width else F.pad(x, (0, 1))  # torch's layers need at least one step
-        x = self.body(self.stem(x, lens) if isinstance(self.stem, EmbedTokens) else self.stem(x), lens)
+        x, moments = self._prepared(x, lens)
+        x = self.body(x, lens)
         lens = None if lens is None else self.out_lens(lens)
         if self.pool is not None:
-            return self.head(self.pool(x, lens))
-        x = roll_steps(x, -lens) if side == "left" and lens is not None else x
-        return self.head(x.mT if width else x.mT[:, :0])
+            return self._output(self.pool(x, lens), None if moments is None else moments[..., 0], static)
+        moments = None if moments is None else moments[..., :: stride_of(self.body)]
+        if side == "left" and lens is not None:
+            x, moments = roll_steps(x, -lens), None if moments is None else roll_steps(moments, -lens)
+        output = self._output(x.mT, None if moments is None else moments.mT, static, lambda rows: rows[:, None])
+        return output if width else output[:, :0]
 
 # %% ../../nbs/nn/models.ipynb #cad54d20
 def seq_splitter(model: SeqModel) -> list[list[nn.Parameter]]:
     "Two parameter groups, the pooling and the head being the second, for `freeze` and `fine_tune`."
     early = [*model.stem.parameters(), *model.body.parameters()]
-    return [early, [*([] if model.pool is None else model.pool.parameters()), *model.head.parameters()]]
+    late = [part for part in (model.pool, model.static, model.head) if part is not None]
+    return [early, [weights for part in late for weights in part.parameters()]]
 
 # %% ../../nbs/nn/models.ipynb #912c783a
 class SeqCNN(SeqModel):

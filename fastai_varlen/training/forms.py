@@ -111,6 +111,9 @@ class Form:
         arguments: Arguments = [], {}
         for field in fields:
             self.place(field, arguments, call)
+        if len(arguments[0]) == 2 and "static" in argument_names(call.model)[2:] and isinstance(fields[-1], Tensor):
+            if argument_names(call.model)[1] in ("lens", "mask", "side"):  # the place that it would take
+                arguments[1]["static"] = arguments[0].pop()
         if ragged := [field for field in fields if isinstance(field, Carrier)]:
             asked = asked_for(call.model) - arguments[1].keys()  # an entry of that name comes first
             arguments[1].update(length_arguments(asked, ragged, self.shows_padding))

@@ -19,7 +19,9 @@ from torch import Tensor
 from ..base.guesses import look_like_readings
 from ..base.limits import size_limits
 from ..batch.core import Padded, TensorSteps, TensorTranscript, plain
+from ..batch.static import TensorStatic
 from ..items.datasets import field_lists
+from ..loaders.normalize import SeqNormalize
 from ..loaders.peek import first_batch, peek_batches
 from ..nn.ctc import CTCLoss
 from ..nn.losses import is_labelled
@@ -53,7 +55,8 @@ class Task:
     @cached_property
     def x(self) -> Padded:
         "A few inputs."
-        x = as_padded(self.inputs[0]) if self.n_inp == 1 and isinstance(self.inputs[0], Padded | Tensor) else None
+        is_one = self.n_inp == 1 + bool(self.n_static)
+        x = as_padded(self.inputs[0]) if is_one and isinstance(self.inputs[0], Padded | Tensor) else None
         if x is None or not isinstance(x.data, Tensor) or x.data.ndim < 2 or isinstance(x.dim, tuple):
             raise ValueError(
                 "The built-in models take one sequence with one time axis, and these loaders give something else. "
@@ -90,6 +93,22 @@ class Task:
         lists = field_lists(self.dls.train.dataset)
         tfms = lists[field].tfms.fs if field < len(lists) else ()
         return next((found for tfm in reversed(tfms) if (found := getattr(tfm, name, None)) is not None), None)
+
+    @property
+    def n_static(self) -> int:
+        return self.inputs[1].shape[1] if self.n_inp == 2 and isinstance(self.inputs[1], TensorStatic) else 0
+
+    @property
+    def n_indicators(self) -> int:
+        "How many of the last channels stand for categories."
+        return self._block_setting(0, "n_indicators") or 0
+
+    @property
+    def is_normalized(self) -> bool:
+        "Do the loaders standardise the input?"
+        return any(
+            isinstance(tfm, SeqNormalize) for tfm in getattr(getattr(self.dls.train, "after_batch", None), "fs", ())
+        )
 
     @property
     def per_step(self) -> bool:
