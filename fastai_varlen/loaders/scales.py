@@ -13,10 +13,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch.core import Padded, plain
+from ..items.columns import StoredColumn
 from .normalize import MaskedStats
+from .peek import peek_batches
+from .sequence import SequenceDL
 
 # %% auto #0
-__all__ = ['ItemScales']
+__all__ = ['ItemScales', 'cheap_scales']
 
 # %% ../../nbs/loaders/scales.ipynb #f8ec0678
 _FLAT = 0.05
@@ -68,3 +71,15 @@ class ItemScales(MaskedStats):
     def differ_widely(self, n_channels: int | None = None) -> bool:
         "Would scaling each item help? Only the first `n_channels` count."
         return self.small_spread(n_channels) < _FLAT
+
+# %% ../../nbs/loaders/scales.ipynb #f71adca3
+def cheap_scales(dl: SequenceDL, max_items: int = 256) -> ItemScales | None:
+    "The scales of some of the items, if they are real-valued sequences that need no loading."
+    if not (dl.in_memory or (dl.columns and isinstance(dl.columns[0], StoredColumn))):
+        return None
+    scales = ItemScales()
+    for (x, *_), _ in peek_batches(dl, max_items):
+        if not isinstance(x, Padded) or isinstance(x.dim, tuple) or not x.data.is_floating_point():
+            return None
+        scales.add(x)
+    return scales

@@ -29,11 +29,11 @@ _STEPS_AT_ONCE = 2048  # Their 84 outputs fit in a CPU's cache
 _MEMO_BYTES = 2**30
 _N_DAMPED = 128
 _TOTAL_SIZE = 1000  # Of all features together, so that fastai's usual learning rates suit any number of them
-_SIDE_GAIN = 8  # Of static values and of an item's level and spread, which are few among thousands
+_SIDE_GAIN = 24  # Of the intercept, static values, and an item's level and spread, which are few among thousands
 
 
 class Whiten(nn.Module):
-    "Standardises features, and damps their strongest directions."
+    "Standardises features, damps their strongest directions, and adds a constant for the intercept."
 
     mean: Tensor
     scale: Tensor
@@ -56,11 +56,11 @@ class Whiten(nn.Module):
         variances = variances.clamp(min=level)
         self.damping.zero_()[:n] = 1 - (level / variances).sqrt()
         self.directions[:n] = mixes.T @ x / variances.sqrt()[:, None]
-        self.scale *= _TOTAL_SIZE / len(self.mean) / self(features).square().mean().sqrt().clamp(min=0.01)
+        self.scale *= _TOTAL_SIZE / len(self.mean) / self(features)[:, :-1].square().mean().sqrt().clamp(min=0.01)
 
     def forward(self, features: Tensor) -> Tensor:
         x = (features - self.mean) * self.scale
-        return x - (F.linear(x, self.directions) * self.damping) @ self.directions
+        return F.pad(x - (F.linear(x, self.directions) * self.damping) @ self.directions, (0, 1), value=_SIDE_GAIN)
 
 # %% ../../nbs/nn/rocket.ipynb #a6322483
 class RocketPool(PackedLayer):
@@ -69,7 +69,7 @@ class RocketPool(PackedLayer):
     def __init__(self, n_in: int, n_features: int = 10_000):
         super().__init__()
         self.features = RocketFeatures(n_in, n_features)
-        self.whiten, self.memo, self.n_out = Whiten(self.features.n_out), Memo(), self.features.n_out
+        self.whiten, self.memo, self.n_out = Whiten(self.features.n_out), Memo(), self.features.n_out + 1
         self.register_load_state_dict_post_hook(RocketPool._forget)
 
     def _forget(self, *_: object) -> None:

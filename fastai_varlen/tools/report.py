@@ -25,6 +25,7 @@ from ..loaders.bucket import BucketDL
 from ..loaders.leaning import cheap_labels
 from ..loaders.lineage import adapted_for
 from ..loaders.planned import PlannedDL
+from ..loaders.scales import cheap_scales
 from ..planning.plan import Plan
 from .plots import plot_batches, plot_lengths
 from .stats import BatchStats, FieldSteps, length_signal
@@ -229,7 +230,16 @@ def _on_shapes(report: BatchReport) -> Iterator[str]:
         yield f"Under `torch.compile` or cuDNN autotuning, `n_widths=8` spares most of the {shapes} shapes."
 
 
-_ADVISERS = (_on_mixing, _on_limits, _on_labels, _on_shapes)
+def _on_scales(report: BatchReport) -> Iterator[str]:
+    if (scales := cheap_scales(report.dl)) is not None and scales.differ_widely():
+        yield (
+            f"The items differ widely in scale: a quarter vary by under {scales.small_spread():.1g} of their channel's "
+            'standard deviation. `seq_learner` then chooses `normalize="item"`, unless the targets are per step. For a '
+            "model of your own, standardise each item."
+        )
+
+
+_ADVISERS = (_on_mixing, _on_limits, _on_labels, _on_scales, _on_shapes)
 
 # %% ../../nbs/tools/report.ipynb #b2eb7dd8
 def batch_report(

@@ -65,6 +65,12 @@ def _holds_tensors(entry: object) -> bool:
     return isinstance(entry, Tensor) or (isinstance(entry, Mapping) and any(map(_holds_tensors, entry.values())))
 
 
+def _takes_static_by_name(model: nn.Module) -> bool:
+    "Would a second input land on an argument that is for the lengths, or on `static` itself?"
+    names = argument_names(model)
+    return "static" in names[1:] and names[1] in ("lens", "mask", "side", "static")
+
+
 def _entries(field: Any) -> dict[str, object]:
     return field.to_dict() if hasattr(field, "to_dict") else dict(field)
 
@@ -111,9 +117,8 @@ class Form:
         arguments: Arguments = [], {}
         for field in fields:
             self.place(field, arguments, call)
-        if len(arguments[0]) == 2 and "static" in argument_names(call.model)[2:] and isinstance(fields[-1], Tensor):
-            if argument_names(call.model)[1] in ("lens", "mask", "side"):  # the place that it would take
-                arguments[1]["static"] = arguments[0].pop()
+        if len(arguments[0]) == 2 and isinstance(fields[-1], Tensor) and _takes_static_by_name(call.model):
+            arguments[1]["static"] = arguments[0].pop()
         if ragged := [field for field in fields if isinstance(field, Carrier)]:
             asked = asked_for(call.model) - arguments[1].keys()  # an entry of that name comes first
             arguments[1].update(length_arguments(asked, ragged, self.shows_padding))

@@ -17,30 +17,35 @@ from fasttransform import Transform
 from torch import Tensor, nn
 
 from ..items.missing import keeps_nan
-from ..loaders.normalize import SeqNormalize, training_stats
 from ..loaders.sequence import SequenceDL
 from ..nn.losses import MaskedLoss
 from ..nn.metrics import StepMetrics
 from ..nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer, seq_splitter
+from ..nn.rocket import SeqRocket
 from ..nn.signature import asked_for, inner_model
 from ..tfms.router import is_text_padder
 from .callback import VarLenCallback
+from .scaling import UnitGradients, fit_scaling
 from .task import Task
 
 # %% auto #0
 __all__ = ['seq_learner']
 
 # %% ../../nbs/training/learner.ipynb #b153b888
-_MODELS = {"cnn": SeqCNN, "rnn": SeqRNN, "transformer": SeqTransformer}
+_MODELS = {"cnn": SeqCNN, "rnn": SeqRNN, "transformer": SeqTransformer, "rocket": SeqRocket}
+_ROCKET_TRAINING = {"lr": 3e-3, "wd": 0.1}
 _EMBEDDING_SIZE = 64
 
 
 def _build(name: str, task: Task, config: dict[str, Any]) -> SeqModel:
     if not isinstance(name, str) or name not in _MODELS:
-        raise ValueError(f'`model` must be "cnn", "rnn", "transformer" or an instance of `nn.Module`, not {name!r}.')
+        names = ", ".join(f'"{known}"' for known in _MODELS)
+        raise ValueError(f"`model` must be {names} or an instance of `nn.Module`, not {name!r}.")
     config = {"dim": task.x.dim, "per_step": task.per_step, "fill_nan": keeps_nan(task.dls.train, 0), **config}
     if "n_tokens" not in config and task.has_tokens:
         config["n_tokens"] = task.n_tokens
+    if task.n_static:
+        config.setdefault("n_static", task.n_static)
     if "n_out" not in config:
         config["n_out"] = task.n_out
     config.setdefault("n_in", task.n_channels if config.get("n_tokens") is None else _EMBEDDING_SIZE)
@@ -49,13 +54,6 @@ def _build(name: str, task: Task, config: dict[str, Any]) -> SeqModel:
 
 def _tfms(dl: TfmdDL, stage: str) -> list[Transform]:
     return list(getattr(getattr(dl, stage, None), "fs", ()))
-
-
-def _normalize(model: nn.Module, dls: DataLoaders) -> None:
-    if not isinstance(model, SeqModel):
-        raise ValueError("`normalize=True` is for a `SeqModel`. For your own, add `SeqNormalize()` to `batch_tfms`.")
-    stats = training_stats(dls.train)[0]
-    model.set_stats(stats.mean, stats.std)
 
 
 def _warn_if_text_is_padded(dl: TfmdDL) -> None:
@@ -73,12 +71,15 @@ def _is_stock_loss(loss: object) -> bool:
 # %% ../../nbs/training/learner.ipynb #4cd62036
 def seq_learner(
     dls: DataLoaders,  # Of sequences
-    model: str | nn.Module | None = None,  # `"cnn"`, the default, `"rnn"`, `"transformer"`, or your own module
+    model: str
+    | nn.Module
+    | None = None,  # `"cnn"`, the default, `"rnn"`, `"transformer"`, `"rocket"`, or your own module
     *,
-    config: Mapping[str, Any] | None = None,  # Arguments for `SeqCNN`, `SeqRNN` or `SeqTransformer`
+    config: Mapping[str, Any] | None = None,  # Arguments for `SeqCNN`, `SeqRNN`, `SeqTransformer` or `SeqRocket`
     n_out: int | None = None,  # Outputs for each item or step; `None` reads it from `dls`
     y_range: tuple[float, float] | None = None,  # Bounds of the output, for regression
-    normalize: bool | None = None,  # Standardise the input inside the model? `None`: if it is built here
+    normalize: bool | str | None = None,  # Standardise the input by `"channel"` or by `"item"`? `None` chooses
+    scale_targets: bool | None = None,  # Standardise regression targets inside the model? `None`: if it is built here
     pack: bool | None = None,  # Train on random batches, and leave out their padding? `None`: for our models
     call_cost: float | None = None,  # Of one more group when your own model is packed, as in `ByLength`
     form: str = "data",  # What the input reaches forward as, such as `"jagged"` or `"kwargs"`
@@ -92,15 +93,13 @@ def seq_learner(
     task = Task(dls)
     if form != "data" and (not isinstance(model, nn.Module) or isinstance(inner_model(model), SeqModel)):
         raise ValueError(f'The built-in models take padded data. For `form="{form}"`, pass your own module as `model`.')
+    is_new = not isinstance(model, nn.Module)
     if not isinstance(model, nn.Module):
         model = _build("cnn" if model is None else model, task, config)
-        normalized = any(isinstance(tfm, SeqNormalize) for tfm in _tfms(dls.train, "after_batch"))
-        if normalize is None:
-            normalize = not normalized and not hasattr(model.stem, "embedding")
     elif config:
         raise ValueError(f"{', '.join(config)} would set up a built-in model, and you passed your own. Leave it out.")
-    if normalize:
-        _normalize(inner_model(model), dls)
+    if isinstance(inner_model(model), SeqRocket):
+        kwargs = _ROCKET_TRAINING | kwargs
     if isinstance(inner_model(model), SeqModel):
         kwargs.setdefault("splitter", seq_splitter)
     cbs = list(L(cbs))
@@ -116,4 +115,7 @@ def seq_learner(
     if task.aligned:
         loss_func = MaskedLoss(loss_func) if _is_stock_loss(loss_func) else loss_func
         cbs.append(StepMetrics())
+    fit_scaling(inner_model(model), task, loss_func, normalize, scale_targets, is_new)
+    if getattr(inner_model(model), "target_scale", None) is not None:
+        cbs.append(UnitGradients())
     return Learner(dls, model, loss_func=loss_func, cbs=cbs, **kwargs)

@@ -91,6 +91,26 @@ def _has_amounts(task: Task) -> bool:
     y = task.targets[0] if len(task.targets) == 1 else None
     return isinstance(y, Tensor) and y.is_floating_point()
 
+
+def _scales_targets(model: nn.Module, task: Task, loss_func: Callable, asked: bool | None, is_new: bool) -> bool:
+    if asked is False or not (asked or _has_amounts(task)):
+        return False
+    last = [*model.head.modules()][-1] if isinstance(model, SeqModel) else None
+    can = _has_amounts(task) and isinstance(last, nn.Linear) and last.out_features == task.n_out
+    if asked and not can:
+        raise ValueError("`scale_targets=True` needs a `SeqModel` with an output for each amount, and no `y_range`.")
+    if asked or (can and is_new and _degree(loss_func)):
+        return True
+    is_bare = getattr(model, "target_scale", None) is None if can else last is None and _degree(loss_func)
+    if is_bare and (size := plain(task.y).abs().nanmedian()) > _FAR_TARGET:
+        warnings.warn(
+            f"The targets are near {size:.3g}, and a model that starts near 0 learns those slowly. "
+            f"{'Pass `scale_targets=True`' if can else 'Scale its output or the targets'}, or, if that is seen to, "
+            "`scale_targets=False`.",
+            stacklevel=4,
+        )
+    return False
+
 # %% ../../nbs/training/scaling.ipynb #8c052b56
 def fit_scaling(
     model: nn.Module,
@@ -102,38 +122,25 @@ def fit_scaling(
 ) -> None:
     "Give `model` the statistics of the training set."
     check_choice("normalize", normalize, (None, True, False, "channel", "item"))
-    is_distance = _has_amounts(task) and _degree(loss_func) is not None
+    with_targets = _scales_targets(model, task, loss_func, scale_targets, is_new)
     if not isinstance(model, SeqModel):
         if normalize:
             raise ValueError(f"`{normalize=}` is for a `SeqModel`. For your own, add `SeqNormalize()` to `batch_tfms`.")
-        if scale_targets:
-            raise ValueError("`scale_targets=True` is for a `SeqModel`. For your own, standardise the targets first.")
-        if is_distance and scale_targets is None and (size := plain(task.y).abs().nanmedian()) > _FAR_TARGET:
-            warnings.warn(
-                f"The targets are near {size:.3g}, and a model that starts near 0 learns those slowly. Scale its output "
-                "or the targets, or use a built-in model, which does. If yours does too, pass `scale_targets=False`.",
-                stacklevel=3,
-            )
         return
-    if normalize is None and (not is_new or not isinstance(model.stem, Standardize) or task.is_normalized):
-        normalize = False
-    fits_head = _has_amounts(task) and isinstance(last := [*model.head.modules()][-1], nn.Linear)
-    fits_head = fits_head and last.out_features == task.n_out
-    if scale_targets and not fits_head:
-        raise ValueError("`scale_targets=True` needs real-valued targets, an output for each, and no `y_range`.")
-    with_targets = bool(is_new and is_distance and fits_head if scale_targets is None else scale_targets)
-    is_unfitted = isinstance(model, SeqRocket) and (is_new or bool(normalize) or not model.is_fitted)
-    with_static = model.static is not None and (is_new or bool(normalize))
-    if normalize is False and not (with_targets or is_unfitted or with_static):
+    is_renewed = is_new or bool(normalize)
+    is_default = normalize is None and is_new and isinstance(model.stem, Standardize) and not task.is_normalized
+    with_inputs, with_static = is_default or bool(normalize), is_renewed and model.static is not None
+    with_features = isinstance(model, SeqRocket) and (is_renewed or not model.is_fitted)
+    if not (with_inputs or with_targets or with_static or with_features):
         return
-    sample = _Sample.of(task, model, normalize is not False, with_targets)
-    if normalize is not False:
-        _scale_inputs(model, sample.inputs, None if normalize is None else normalize == "item", task.n_indicators)
+    sample = _Sample.of(task, model, with_inputs, with_targets)
+    if with_inputs:
+        _scale_inputs(model, sample.inputs, None if is_default else normalize == "item", task.n_indicators)
     if with_targets:
-        model.target_scale = TargetScale(sample.targets.mean, sample.targets.std).to(last.weight.device)
+        model.target_scale = TargetScale(sample.targets.mean, sample.targets.std).to(next(model.parameters()).device)
     if with_static and model.static is not None:
         model.static.fit(torch.cat(sample.static))
-    if is_unfitted and isinstance(model, SeqRocket):
+    if with_features and isinstance(model, SeqRocket):
         model.fit_features(sample.items, sum(getattr(dl, "n", None) or _N_SAMPLED for dl in task.dls.loaders))
 
 # %% ../../nbs/training/scaling.ipynb #c3cd83df

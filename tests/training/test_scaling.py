@@ -1,0 +1,241 @@
+"""Item and target scaling, static values and MiniRocket, through real learners."""
+
+import itertools
+
+import fastai.callback.all  # noqa: F401
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.interpret import ClassificationInterpretation
+from fastai.learner import load_learner
+from fastai.losses import L1LossFlat
+from fastai.metrics import R2Score, accuracy
+from fastai.torch_core import set_seed
+from torch import nn
+
+from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, TimeMask, batch_report, seq_learner
+from fastai_varlen.nn.rocket_features import RocketFeatures
+
+SMALL = {
+    "cnn": {"channels": (8, 8)},
+    "rnn": {"n_hidden": 4},
+    "transformer": {"n_hidden": 8, "n_layers": 1},
+    "rocket": {"n_features": 336},
+}
+
+
+def waves(n=60, sizes=(-4, 3)):
+    "Two pitches, at sizes that differ by orders of magnitude."
+    rng = np.random.default_rng(0)
+    ys, scales = np.arange(n) % 2, 10 ** rng.uniform(*sizes, n)
+    steps = [np.arange(k) for k in rng.integers(12, 70, n)]
+    shapes = [np.sin(t * (0.4 + y) + rng.uniform(0, 6, (2, 1))) for t, y in zip(steps, ys)]
+    return [(shape + 2) * scale for shape, scale in zip(shapes, scales)], ys, scales
+
+
+XS, YS, SCALES = waves()
+STATIC = {"age": np.arange(60.0), "site": list("abc") * 20}
+
+
+def learner(model="cnn", xs=XS, ys=YS, loader=None, config=None, **kwargs):
+    set_seed(0)
+    dls = SeqDataLoaders.from_arrays(xs, ys, **{"bs": 8, "seed": 0} | (loader or {}))
+    return seq_learner(dls, model, config=SMALL[model] | (config or {}), **kwargs)
+
+
+def fitted(learn, epochs, lr=1e-2):
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(epochs, lr)
+    return learn
+
+
+def shaken(model):
+    "With no weight at 0, so that every input counts."
+    for weights in model.parameters():
+        weights.data += 0.1 * torch.randn_like(weights)
+    return model.eval()
+
+
+def padded(items, side="right"):
+    width = max(x.shape[-1] for x in items)
+    pads = [(0, width - x.shape[-1])[:: 1 if side == "right" else -1] for x in items]
+    rows = [F.pad(torch.tensor(x).float(), pad, value=torch.nan) for x, pad in zip(items, pads)]
+    return torch.stack(rows), torch.tensor([x.shape[-1] for x in items])
+
+
+def test_the_default_scales_each_item_only_if_they_differ_widely():
+    assert fitted(learner(metrics=accuracy), 5).final_record[-1] > 0.9
+    assert learner(xs=waves(sizes=(0, 0.5))[0]).model.item_scale is None
+    assert learner(normalize=True).model.item_scale is None
+    assert learner(ys=[x[0] > x.mean() for x in XS]).model.item_scale is None
+
+
+def test_the_head_still_knows_the_size():
+    xs, _, scales = waves(200)
+    assert fitted(learner(xs=xs, ys=(scales > 0.01) & (scales < 10), metrics=accuracy), 3).final_record[-1] > 0.9
+
+
+def test_rounding_noise_in_level_and_spread_is_not_blown_up():
+    xs = [(x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) for x in XS]
+    scale = learner(xs=xs, normalize="item").model.item_scale
+    assert scale.features(scale(*padded(xs))[1][..., 0]).std(0).max() < 1e-3
+
+
+def test_the_report_says_when_scales_differ():
+    for xs, differ in ((XS, True), (waves(sizes=(0, 0.5))[0], False)):
+        assert ("differ widely in scale" in repr(batch_report(SeqDataLoaders.from_arrays(xs, YS)))) == differ
+
+
+TASKS = {
+    "classes": (YS, {}),
+    "amounts": (5000 + SCALES, {}),
+    "tags": ([x[0] > x.mean() for x in XS], {}),
+    "transcripts": ([[0, 1]] * 60, {"y_block": SeqTargetBlock(aligned=False)}),
+}
+PAIRS = [pair for pair in itertools.product(SMALL, TASKS) if pair[0] != "rocket" or pair[1] in ("classes", "amounts")]
+
+
+@pytest.mark.parametrize("name, task", PAIRS)
+def test_an_item_gets_one_answer_packed_padded_or_alone(name, task):
+    (ys, loader), config = TASKS[task], {"stride": 2} if (name, task) == ("cnn", "transcripts") else {}
+    model = shaken(learner(name, ys=ys, loader=loader | {"static": STATIC}, config=config, normalize="item").model)
+    items, static = [np.tile(XS[0], 9), XS[1], XS[2][:, :1], XS[3][:, :0], XS[4] * 0 + 7], torch.rand(5, 4)
+    for side, pack in itertools.product(("right", "left"), (True, False)):
+        x, lens = padded(items, side)
+        outputs = model(x, lens, side, static=static, pack=pack)
+        for at, (item, output) in enumerate(zip(items, outputs)):
+            alone = model(torch.tensor(item).float()[None], static=static[at : at + 1])[0]
+            if model.per_step:
+                output = output[: len(alone)] if side == "right" else output[len(output) - len(alone) :]
+            torch.testing.assert_close(output, alone, rtol=1e-4, atol=1e-4)
+
+
+def test_a_per_step_model_sees_no_future_through_the_scaling():
+    model = shaken(learner("rnn", ys=TASKS["tags"][0], config={"bidirectional": False}, normalize="item").model)
+    x = torch.randn(1, 2, 30)
+    torch.testing.assert_close(model(torch.cat([x, x * 1e4], -1))[:, :30], model(x))
+
+
+@pytest.mark.parametrize("name, task", [("cnn", "tags"), ("rocket", "amounts")])
+def test_the_padded_path_reads_no_value_on_the_host(monkeypatch, name, task):
+    model = learner(name, ys=TASKS[task][0], loader={"static": STATIC}, normalize="item").model.to("meta")
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    x, lens = (one.to("meta") for one in padded(XS[:3]))
+    assert model(x, lens, static=torch.rand(3, 4, device="meta")).shape[:-1] in [(3,), (3, x.shape[-1])]
+
+
+def test_weights_bring_their_own_scaling():
+    ys, old_way = SCALES**0.1, {"normalize": True, "scale_targets": False}
+    for saved, loading in (({}, old_way), (old_way, {})):
+        first = fitted(learner(ys=ys, **saved), 1)
+        first.save("weights")
+        second = learner(ys=ys, **loading).load("weights")
+        assert torch.equal(second.get_preds()[0], first.get_preds()[0])
+        assert fitted(second, 1).opt.state_dict()["state"][-2]["step"] == 12  # the optimiser goes on
+
+
+@pytest.mark.parametrize("per_step, loss", [(False, None), (False, L1LossFlat()), (True, None)])
+def test_regression_learns_the_same_in_any_unit(per_step, loss):
+    xs, scores = waves(sizes=(0, 0.5))[0], []
+    for offset, unit in ((0, 1), (5000, 100), (0, 1e-5)):
+        ys = [offset + unit * (x[0] if per_step else x.mean()) for x in xs]
+        learn = fitted(learner(xs=xs, ys=ys, metrics=R2Score(), loss_func=loss), 4)
+        scores.append(learn.final_record[-1])
+    assert min(scores) > 0.5 and np.ptp(scores) < 0.01
+
+
+def test_far_targets_that_stay_unscaled_get_a_warning():
+    def own_loss(pred, y):
+        return (pred[:, 0] - y).abs().mean()
+
+    with pytest.warns(UserWarning, match="near 5.*`scale_targets=True`"):
+        learner(ys=5000 + SCALES, loss_func=own_loss)
+    assert abs(learner(ys=5000.5 + YS, loss_func=own_loss, scale_targets=True).predict(XS[0])[2] - 5001) < 10
+    assert learner(ys=5000.5 + YS, y_range=(4000, 6000)).model.target_scale is None
+    with pytest.raises(ValueError, match="`scale_targets=True` needs"):
+        learner(scale_targets=True)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_static_values_are_learnt_and_exported(name):
+    rng = np.random.default_rng(0)
+    xs, ages = [rng.normal(size=(1, n)) for n in rng.integers(5, 20, 200)], rng.uniform(20, 80, 200)
+    sites = rng.choice(["Leeds", "York"], 200)
+    ys = np.where((ages > 50) & (sites == "York"), "ill", "well")
+    loader = {"static": {"age": ages, "site": sites}, "bs": 16}
+    learn = fitted(learner(name, xs, ys, loader, metrics=accuracy), 6, None if name == "rocket" else 2e-2)
+    assert learn.final_record[-1] >= 0.85
+    learn.export("model.pkl")
+    with pytest.warns(UserWarning, match="pickle"):
+        loaded = load_learner("model.pkl")
+    at = learn.dls.splits[1][0]
+    label, _, probs = loaded.predict((xs[at], {"site": sites[at], "age": ages[at]}))
+    assert label in ("ill", "well") and torch.allclose(probs, learn.get_preds()[0][0], atol=1e-5)
+
+
+def test_a_static_value_can_turn_the_meaning_of_a_pattern_round():
+    xs, ys, _ = waves(160, sizes=(0, 0))
+    sites = np.arange(160) // 2 % 2
+    learn = learner(xs=xs, ys=ys ^ sites, loader={"static": np.array(["a", "b"])[sites]}, metrics=accuracy)
+    assert fitted(learn, 6, 2e-2).final_record[-1] == 1
+    learn.show_results(max_n=2)
+    ClassificationInterpretation.from_learner(learn).plot_top_losses(2)
+
+
+@pytest.mark.parametrize("pack", [None, True])
+def test_a_model_of_your_own_gets_static_values_by_name(pack):
+    class Age(nn.Linear):
+        def forward(self, x, lens, static):
+            return static[:, :1] + lens[:, None] / 100
+
+    dls = SeqDataLoaders.from_arrays(XS, SCALES**0.1, static=STATIC, splits=([0], [3, 1, 2]))
+    expected = [at + XS[at].shape[1] / 100 for at in (3, 1, 2)]
+    assert seq_learner(dls, Age(1, 1), pack=pack).get_preds()[0].flatten().tolist() == pytest.approx(expected)
+
+
+def test_categorical_channels_are_learnt_and_left_unscaled():
+    rng = np.random.default_rng(0)
+    xs = [np.stack([rng.normal(size=n) * size, rng.choice([1, 3], n)]) for n, size in zip(range(9, 69), SCALES)]
+    for x in xs[::2]:
+        x[1, 2:7] = 2
+    learn = learner(xs=xs, loader={"cat_channels": [1]}, metrics=accuracy)
+    assert learn.model.item_scale.n_channels == 1 and learn.model.stem.std.eq(1).all()
+    assert fitted(learn, 12, 2e-2).final_record[-1] > 0.9
+
+
+def test_rocket_features_are_shares_of_convolution_outputs():
+    x, features = torch.randn(3, 50), RocketFeatures(3, 336)
+    features.fit([x])
+    ours = features(x[None], torch.tensor([50])).view(-1, 84)
+    assert list(features.dilations) == [1, 3, 6] and features.taps.sum(0).eq(0).all()
+    for level, (dilation, rows) in enumerate(features.dilations.items()):
+        for kernel, row in itertools.product(range(0, 84, 5), rows):
+            signal = x[[at for at in features.channels[level, :, kernel].tolist() if at < 3]].sum(0)
+            padding = 0 if (level + kernel) % 2 else 4 * dilation
+            output = F.conv1d(signal[None], features.taps[:, kernel].view(1, 1, 9), None, 1, padding, dilation)
+            assert ours[row, kernel] == pytest.approx(float((output > features.biases[row, kernel]).float().mean()))
+
+
+@pytest.mark.parametrize("tfms, most", [(None, 60), (TimeMask(0.3), 60 + 3 * 48)])
+def test_rocket_computes_an_unchanged_item_once(monkeypatch, tfms, most):
+    seen, forward = [], RocketFeatures.forward
+    monkeypatch.setattr(RocketFeatures, "forward", lambda self, x, lens: seen.extend(lens) or forward(self, x, lens))
+    learn = fitted(learner("rocket", loader={"batch_tfms": tfms}, metrics=accuracy), 3, None)
+    assert most - 30 * bool(tfms) <= len(seen) <= most and len(learn.model.pool.memo.known) <= 60
+    learn.save("weights")
+    other = seq_learner(learn.dls, "rocket", config=SMALL["rocket"]).load("weights")
+    assert torch.equal(other.get_preds()[0], learn.get_preds()[0])
+
+
+def test_rocket_says_what_it_cannot_do():
+    with pytest.raises(ValueError, match="one output for each item"):
+        learner("rocket", ys=TASKS["tags"][0])
+
+
+def test_a_given_model_is_scaled_only_on_request():
+    dls = learner().dls
+    assert seq_learner(dls, SeqCNN(2, 2)).model.item_scale is None
+    assert seq_learner(dls, SeqCNN(2, 2), normalize="item").model.item_scale.n_channels == 2
+    with pytest.raises(ValueError, match="`normalize` must be one of"):
+        seq_learner(dls, normalize="items")
