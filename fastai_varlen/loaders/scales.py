@@ -28,7 +28,7 @@ _FLAT = 0.05
 def channels_first(batch: Padded) -> list[Tensor]:
     "The items without their padding, on the host, each as `(channels, time)`."
     items = batch.with_data(plain(batch.data).cpu()).unpad()
-    return [item.movedim(batch.dim, -1)[None].flatten(0, -2) for item in items]
+    return [item.movedim(batch.batch_dims[-1] - 1, -1)[None].flatten(0, -2) for item in items]
 
 # %% ../../nbs/loaders/scales.ipynb #566038b2
 class ItemScales(MaskedStats):

@@ -5,7 +5,7 @@
 # %% ../../nbs/nn/ends.ipynb #fddc6d0c
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -52,13 +52,14 @@ class WithEnds(SelfPacking):
         linear.in_features += after - before
         self.item_scale = None if scale is None else scale.to(kept)
 
-    def _load_from_state_dict(self, state: Mapping[str, Tensor], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, *_ = args
         if any(key.startswith(f"{prefix}head.") for key in state):
             knots, mean = state.get(f"{prefix}item_scale.knots"), state.get(f"{prefix}target_scale.mean")
             if knots is not None or self.item_scale is not None:
                 self.set_item_scale(None if knots is None else ItemScale(len(knots) // 2, self.per_step))
             self.target_scale = None if mean is None else TargetScale(mean, mean).to(self._first_linear.weight.device)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _output(
         self,

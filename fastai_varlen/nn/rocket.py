@@ -82,7 +82,7 @@ class RocketPool(PackedLayer):
         self.whiten.fit(self.memo(items, self._compute))
 
     def _compute(self, items: Sequence[Tensor]) -> Tensor:
-        lens, rows = np.array([item.shape[-1] for item in items]), {}
+        lens, rows = np.array([item.shape[-1] for item in items]), dict[int, Tensor]()
         waiting = np.argsort(-lens).tolist()
         while waiting:
             width = max(int(lens[waiting[0]]), 1)
@@ -107,7 +107,7 @@ class RocketPool(PackedLayer):
 class SeqRocket(SeqModel):
     "A linear head on MiniRocket's features. Call `fit_features` before training, as `seq_learner` does."
 
-    pool: RocketPool
+    pool: RocketPool  # type: ignore[assignment]
     side_gain = _SIDE_GAIN
 
     def __init__(
@@ -144,5 +144,5 @@ class SeqRocket(SeqModel):
         n_remembered: int = 0,  # Keep the features of this many items, up to 1 GB
     ) -> None:
         "Choose the kernels' biases, and the scale of the features."
-        items = [item.to(self.stem.mean.device) for item in items]
+        items = [item.to(self.pool.whiten.mean.device) for item in items]
         self.pool.fit([self._prepared(item[None], None)[0][0] for item in items], n_remembered)

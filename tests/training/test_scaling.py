@@ -65,7 +65,7 @@ def padded(items, side="right"):
 
 
 def test_the_default_scales_each_item_only_if_they_differ_widely():
-    assert fitted(learner(metrics=accuracy), 5).final_record[-1] > 0.9
+    assert fitted(learner(config={"channels": (32, 32)}, metrics=accuracy), 6).final_record[-1] > 0.9
     assert learner(xs=waves(sizes=(0, 0.5))[0]).model.item_scale is None
     assert learner(normalize=True).model.item_scale is None
     assert learner(ys=[x[0] > x.mean() for x in XS]).model.item_scale is None
