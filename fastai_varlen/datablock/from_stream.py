@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from ..base.checks import check_count
 from ..batch.core import Dim
 from .assemble import Field, assemble_loaders
-from .blocks import SeqBlock
+from .blocks import SeqBlock, ToSeq
 from .inputs import Tfms, choose_pad
 from .step_targets import SeqTargetBlock, ToSteps
 from fastai_varlen.datablock.streams import (
@@ -31,7 +31,7 @@ from fastai_varlen.datablock.streams import (
     stream_getters,
     target_column,
 )
-from .targets import Block, as_block, as_label_column, label_block
+from .targets import Block, as_block, as_label_column, label_block, target_kind
 from ..items.sequences import Sequences
 from ..items.sources import SeqSource
 from ..items.streams import Source
@@ -99,6 +99,8 @@ def _stream_loaders(
         target_column(ys, y_block.type_tfms, describe)
     fields, splits = [Field(inputs, x_block), Field(targets, y_block)], np.split(np.arange(len(xs)), [n_train])
     made = assemble_loaders(fields, splits, **{"drop_last": False, "num_workers": 0} | kwargs)
+    if isinstance(source := x_block.type_tfms[0], ToSeq) and source.schema is not None:
+        source.schema = replace(source.schema, target=target_kind(y_block))
     loaders = [
         dl.new(cls=StreamDL, source=stream, **own) for dl, stream, own in zip(made.loaders, streams, (train, valid))
     ]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -72,6 +73,9 @@ class StreamProgress(Progress):
         super().move_to(epoch)
 
 # %% ../../nbs/loaders/passes.ipynb #b9fe8fb3
+Fetched = Iterator[tuple[Place, Any, Ints | None]]  # Each batch before `after_batch`, the place after it, and its keys
+
+
 class _InWorkers(IterableDataset):
     def __init__(self, work: Callable[[int], Iterator]):
         self.work = work
@@ -136,8 +140,8 @@ def rest_of_pass(
     readers: Readers,
     place: Place,
     exact: bool,  # Raise, if the stream has changed since `place` was noted?
-) -> Iterator[tuple[Place, Any, Ints]]:
-    "Each batch of this process before `after_batch`, with the place after it and the keys of its items."
+) -> Fetched:
+    "The batches of this process, from `place` to the end of its pass."
     n_workers = max(readers.n_workers, 1)
     place = place._replace(
         marks=place.marks or (Mark(),) * n_workers, readers=(readers.rank, readers.n_ranks, n_workers)
@@ -155,9 +159,7 @@ def rest_of_pass(
         yield place, batch, keys
 
 # %% ../../nbs/loaders/passes.ipynb #701e4215
-def endless_passes(
-    dl: BufferingDL, readers: Readers, place: Place, exact: bool
-) -> Iterator[tuple[Place, Any, Ints | None]]:
+def endless_passes(dl: BufferingDL, readers: Readers, place: Place, exact: bool) -> Fetched:
     "As `rest_of_pass`, pass after pass. A whole pass without a batch gives `None` for one."
     while True:
         start = place
@@ -171,10 +173,18 @@ def endless_passes(
 class Cursor:
     "The passes that stay open between epochs, with their workers."
 
-    def __init__(self) -> None:
-        self.batches: Iterator[tuple[Place, Any, Ints | None]] = iter(())
-        self.valid_for: tuple = ()  # Whatever would change them
-        self.keys: Ints | None = None  # Of the latest batch
+    # A loader is part of a cycle, and torch takes five seconds a worker to shut down an iterator collected in one
+    _open: WeakKeyDictionary[Cursor, Fetched] = WeakKeyDictionary()
+    valid_for: tuple = ()  # Whatever would change them
+    keys: Ints | None = None  # Of the latest batch
+
+    @property
+    def batches(self) -> Fetched:
+        return self._open[self]
+
+    @batches.setter
+    def batches(self, batches: Fetched) -> None:
+        self._open[self] = batches
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Cursor, ()

@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch.distributed as dist
@@ -22,6 +22,7 @@ from .buffers import BufferingDL, Mark, Reader
 from .lineage import caller_named, check_not_behind
 from fastai_varlen.loaders.passes import (
     Cursor,
+    Fetched,
     Place,
     Readers,
     StreamProgress,
@@ -152,16 +153,27 @@ class StreamEpochsDL(BufferingDL):
     def _stamp(self, readers: Readers) -> tuple:
         tfms = [*self.after_item.fs, *self.before_batch.fs]
         settings = self.batching, self.buffer_size, self.seed, self.cost, self.wgts, self.balance, self.with_lens
-        return *settings, readers, self.training, self.viewing.for_clone(), self.stream.n_readings, *map(id, tfms)
+        return (
+            self.progress.place and self.progress.place.n_done,
+            *settings,
+            readers,
+            self.training,
+            self.viewing.for_clone(),
+            self.stream.n_readings,
+            *map(id, tfms),
+        )
 
-    def _batches(self, readers: Readers) -> Iterator[tuple[Place, Any, Ints | None]]:
+    def _batches(self, readers: Readers) -> Fetched:
         "The open passes if they stand where this loader does, and else new ones."
         cursor, exact = self._cursor, self.progress.resumed
-        if self.n_batches is None or cursor.valid_for != (id(self.progress.place), *self._stamp(readers)):
-            place, n_skipped = _start(self, readers, exact)
-            passes = rest_of_pass if self.n_batches is None else endless_passes
-            cursor.batches = islice(passes(loader_copy(self, _cursor=None), readers, place, exact), n_skipped, None)
-        return cursor.batches
+        if self.n_batches is not None and cursor.valid_for == self._stamp(readers):
+            return cursor.batches
+        place, n_skipped = _start(self, readers, exact)
+        passes = rest_of_pass if self.n_batches is None else endless_passes
+        batches = islice(passes(loader_copy(self, _cursor=None), readers, place, exact), n_skipped, None)
+        if self.n_batches is not None:
+            cursor.batches = batches
+        return batches
 
     def __iter__(self) -> Iterator:
         if self.shuffle:
@@ -172,8 +184,9 @@ class StreamEpochsDL(BufferingDL):
         n_steps = self.n_batches or (sys.maxsize if shard is None else len(shard.table))
         with progress.one_pass(n_steps, self.training or not self.in_order, readers.n_ranks) as count_batch:
             while step < n_steps:
+                cursor.valid_for = ()  # an error ends the passes, which then have to be opened again
                 progress.place, batch, cursor.keys = next(batches, (progress.place, None, None))
-                cursor.valid_for = (id(progress.place), *self._stamp(readers))
+                cursor.valid_for = self._stamp(readers)
                 if cursor.keys is None and shard is None:
                     break
                 count_batch()
@@ -194,7 +207,7 @@ class StreamEpochsDL(BufferingDL):
         if self.in_order and readers.n_ranks == 1:
             self._memo[self._count_key] = n_steps
         self.progress.move_to(epoch + (self.training or not self.in_order))
-        self.progress.start, self._cursor.batches = 0, iter(())
+        self.progress.start = 0
 
     def idxs_in_step(self, step: int) -> Ints:
         return np.arange(0) if self._cursor.keys is None else self._cursor.keys % 2**40
