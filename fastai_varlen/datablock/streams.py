@@ -113,6 +113,9 @@ def stream_getters(source: Source, get_x: Getter, get_y: Getter, named: bool) ->
 class ColumnStream(Stream):
     "A stream of samples whose buffers are `ColumnItems`."
 
+    def as_columns(self, items: list) -> None:
+        return None  # the dataset has its own
+
     def as_dataset(self, items: list, like: Datasets, describe: Callable[[int], str]) -> Datasets:
         (xs, *ys), fields = zip(*items), like.tls
         columns = ColumnItems(

@@ -27,7 +27,7 @@ from .sources import SeqSource, lens_from_block
 from .windows import TargetWindows
 
 # %% auto #0
-__all__ = ['Column', 'StoredColumn', 'SeqColumn', 'LabelColumn', 'LiveColumn', 'CategoryColumn', 'ColumnItems']
+__all__ = ['Column', 'StoredColumn', 'SeqColumn', 'LabelColumn', 'ListColumn', 'LiveColumn', 'CategoryColumn', 'ColumnItems']
 
 # %% ../../nbs/items/columns.ipynb #7a27507b
 class Column:
@@ -56,8 +56,8 @@ class StoredColumn(Column):
 
     kind: type  # Of an item
 
-    def take(self, idxs: Ints) -> Rows | Tensor:
-        "Those items: as `Rows` for a padding transform, or else stacked."
+    def take(self, idxs: Ints) -> Rows | Tensor | list:
+        "Those items: as `Rows` or a list for a padding transform, or else stacked."
         raise NotImplementedError
 
 # %% ../../nbs/items/columns.ipynb #3a80862f
@@ -98,6 +98,25 @@ class LabelColumn(StoredColumn):
 
     def item(self, idx: int) -> Tensor:
         return torch.tensor(self.labels[idx]).as_subclass(self.kind)
+
+# %% ../../nbs/items/columns.ipynb #1745e4a4
+class ListColumn(StoredColumn):
+    "Values of one type that are already loaded, as they are."
+
+    def __init__(self, values: Sequence):
+        self.values, self.kind = values, type(values[0])
+
+    def take(self, idxs: Ints) -> list:
+        return [self.values[idx] for idx in idxs.tolist()]
+
+    def item(self, idx: int) -> Any:
+        return self.values[idx]
+
+    def lens_along(self, dim: Dim) -> Ints | None:
+        try:
+            return np.array([value.shape[dim] for value in self.values], dtype=np.int64)
+        except (AttributeError, IndexError, TypeError):
+            return None  # a scan measures them, or names the one that is at fault
 
 # %% ../../nbs/items/columns.ipynb #69aba99e
 def _entry(item: object, path: KeyPath) -> object:

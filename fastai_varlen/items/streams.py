@@ -12,6 +12,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import islice
+from numbers import Number
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
@@ -19,6 +20,7 @@ import pandas as pd
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from .columns import Column, ListColumn
 from .datasets import Indexable, PlainDataset
 
 # %% auto #0
@@ -130,6 +132,15 @@ class Stream:
     def as_dataset(self, items: list, like: Indexable, describe: Callable[[int], str]) -> Indexable:
         "Some of the items, as a dataset of the kind that `like` is."
         return PlainDataset(items, getattr(like, "split_idx", 1), getattr(like, "as_tuples", False))
+
+    def as_columns(self, items: list) -> list[Column] | None:
+        "For tuples of arrays and numbers, columns that spare a loader its steps for each item."
+        if set(map(type, items)) != {tuple} or len(set(map(len, items))) > 1:
+            return None
+        fields = list(zip(*items))
+        kinds = [set(map(type, field)) for field in fields]
+        is_simple = all(len(one) == 1 and issubclass(next(iter(one)), np.ndarray | Tensor | Number) for one in kinds)
+        return list(map(ListColumn, fields)) if is_simple else None
 
     @property
     def seeks(self) -> bool:

@@ -116,6 +116,8 @@ class BufferingDL(BucketDL):
         changes = {"_memo": {"kinds": self.field_kinds()}, "progress": Progress(seed), "lineage": Lineage("clone")}
         dl = loader_copy(self, n=len(items), _positions=positions, **changes)
         dl.dataset = self.stream.as_dataset(items, self.dataset, dl.describe)
+        if not self.after_item.fs and self._is_stock("create_item") and (columns := self.stream.as_columns(items)):
+            dl._memo["columns"] = columns
         dl.prepare_dataset()
         return dl
 

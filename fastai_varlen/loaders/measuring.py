@@ -205,8 +205,8 @@ class MeasuredDL(SequenceDL):
 
     def _column_lens(self, part: Part, shaper: FieldShaper) -> Ints | None:
         stored = self.columns[part.field] if self.columns else None
-        if isinstance(stored, StoredColumn) and stored.lens is not None:
-            return stored.lens_along(shaper.dim)
+        if isinstance(stored, StoredColumn) and (lens := stored.lens_along(shaper.dim)) is not None:
+            return lens
         lens = self._block_lens(part.field) if part.entry is None else None
         return _dict_lens(self, part.field, shaper._measured) if lens is None and isinstance(shaper, PadDict) else lens
 

@@ -175,6 +175,7 @@ class Cursor:
 
     # A loader is part of a cycle, and torch takes five seconds a worker to shut down an iterator collected in one
     _open: WeakKeyDictionary[Cursor, Fetched] = WeakKeyDictionary()
+    place: Place | None = None  # Where they stand
     valid_for: tuple = ()  # Whatever would change them
     keys: Ints | None = None  # Of the latest batch
 

@@ -150,23 +150,20 @@ class StreamEpochsDL(BufferingDL):
         table = np.where(has_batch, has_batch.cumsum().reshape(has_batch.shape) - 1, -1)
         return self.view(shard=Shard(table, rank))
 
-    def _stamp(self, readers: Readers) -> tuple:
-        tfms = [*self.after_item.fs, *self.before_batch.fs]
+    def _settings(self, readers: Readers) -> tuple:
+        "Whatever open passes were made with."
         settings = self.batching, self.buffer_size, self.seed, self.cost, self.wgts, self.balance, self.with_lens
-        return (
-            self.progress.place and self.progress.place.n_done,
-            *settings,
-            readers,
-            self.training,
-            self.viewing.for_clone(),
-            self.stream.n_readings,
-            *map(id, tfms),
-        )
+        tfms = map(id, [*self.after_item.fs, *self.before_batch.fs])
+        return *settings, readers, self.training, self.viewing.for_clone(), *tfms
 
-    def _batches(self, readers: Readers) -> Fetched:
+    def _batches(self, readers: Readers, settings: tuple) -> Fetched:
         "The open passes if they stand where this loader does, and else new ones."
         cursor, exact = self._cursor, self.progress.resumed
-        if self.n_batches is not None and cursor.valid_for == self._stamp(readers):
+        if (
+            self.n_batches is not None
+            and cursor.place is self.progress.place
+            and cursor.valid_for == (self.stream.n_readings, settings)
+        ):
             return cursor.batches
         place, n_skipped = _start(self, readers, exact)
         passes = rest_of_pass if self.n_batches is None else endless_passes
@@ -180,13 +177,13 @@ class StreamEpochsDL(BufferingDL):
             check_not_behind(self.epoch)
         self.before_iter()
         readers, progress, shard, cursor, epoch = _readers(self), self.progress, self.shard, self._cursor, self.epoch
-        batches, step = self._batches(readers), progress.start
+        batches, step = self._batches(readers, settings := self._settings(readers)), progress.start
         n_steps = self.n_batches or (sys.maxsize if shard is None else len(shard.table))
         with progress.one_pass(n_steps, self.training or not self.in_order, readers.n_ranks) as count_batch:
             while step < n_steps:
                 cursor.valid_for = ()  # an error ends the passes, which then have to be opened again
                 progress.place, batch, cursor.keys = next(batches, (progress.place, None, None))
-                cursor.valid_for = self._stamp(readers)
+                cursor.place, cursor.valid_for = progress.place, (self.stream.n_readings, settings)
                 if cursor.keys is None and shard is None:
                     break
                 count_batch()
