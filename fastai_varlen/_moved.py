@@ -17,7 +17,7 @@ __all__ = ['OldPaths']
 # %% ../nbs/moved.ipynb #f5dd8870
 # An old module, and the modules that hold its names now
 MOVED = {
-    "agreement": "training.agreement",
+    "agreement": "training.agreement loaders.passes",
     "arguments": "loaders.arguments",
     "audio.sampling": "audio.window_index planning.select",
     "augment": "tfms.augment",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, Self, SupportsInt
 
 import numpy as np
@@ -19,7 +20,6 @@ from ..items.streams import Reading, Share, Stream, digest
 from .arguments import loader_copy
 from .bucket import BucketDL
 from .lineage import Lineage
-from .progress import Progress
 from ..planning.plan import Plan
 
 # %% auto #0
@@ -40,6 +40,7 @@ class Mark(NamedTuple):
     n_read: int = 0  # Items that the source gave before that buffer
     state: dict | None = None  # The source's own state there
     items: int | None = None  # A digest of the buffer's first items
+    costs: int | None = None  # One of all its lengths
     plan: int | None = None  # And one of its batches
     n_done: int = 0  # Those that have been handed out
 
@@ -113,7 +114,11 @@ class BufferingDL(BucketDL):
 
     def on_buffer(self, items: list, positions: range, seed: int) -> Self:
         "A copy of this loader whose dataset is `items`."
-        changes = {"_memo": {"kinds": self.field_kinds()}, "progress": Progress(seed), "lineage": Lineage("clone")}
+        changes = {
+            "_memo": {"kinds": self.field_kinds()},
+            "progress": replace(self.progress, seed=seed),
+            "lineage": Lineage("clone"),
+        }
         dl = loader_copy(self, n=len(items), _positions=positions, **changes)
         dl.dataset = self.stream.as_dataset(items, self.dataset, dl.describe)
         if not self.after_item.fs and self._is_stock("create_item") and (columns := self.stream.as_columns(items)):
@@ -133,10 +138,12 @@ class BufferingDL(BucketDL):
                 if self.drop_last and self.budget is None and at.buffer:
                     plan = plan[plan.sizes == self.batching.size]
                 checksum = zlib.crc32(plan.flat().tobytes() + plan.sizes.tobytes())
-                if exact and at.plan not in (None, checksum):
+                costs = zlib.crc32(dl.costs().tobytes())
+                if exact and at.costs not in (None, costs):
                     raise RuntimeError(CANNOT_RESUME)
                 self._warn_of_costly(dl)
-                yield at._replace(plan=checksum, n_done=at.n_done if at.plan == checksum else 0), dl, plan
+                n_done = at.n_done if at.plan == checksum else 0  # under other settings, the buffer starts again
+                yield at._replace(costs=costs, plan=checksum, n_done=n_done), dl, plan
                 vars(dl).clear()  # it is part of a cycle, so its items would stay until a collection
 
     def _warn_of_costly(self, buffer: BucketDL) -> None:

@@ -23,8 +23,8 @@ from .buffers import BufferingDL, Mark, Reader
 from .progress import Progress
 
 # %% auto #0
-__all__ = ['Readers', 'Place', 'StreamProgress', 'worker_sharding', 'from_ranks', 'rank_sharding', 'rest_of_pass',
-           'endless_passes', 'Cursor']
+__all__ = ['Readers', 'Place', 'StreamProgress', 'worker_sharding', 'from_all', 'rank_sharding', 'rest_of_pass', 'endless_passes',
+           'Cursor']
 
 # %% ../../nbs/loaders/passes.ipynb #cc0f840c
 class Readers(NamedTuple):
@@ -101,7 +101,7 @@ def worker_sharding(stream: Stream) -> bool | None:
     return set(_in_workers(partial(_first_digest, stream), 2)) != {stream.first_digest()} if stream.repeats else None
 
 # %% ../../nbs/loaders/passes.ipynb #c627c91c
-def from_ranks(value: object) -> list:
+def from_all(value: object) -> list:
     "Every process's `value`, in order of rank. All processes must call this together."
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -112,7 +112,7 @@ def rank_sharding(stream: Stream) -> bool:
     "Does the source give each process its own items? All processes must ask together."
     if getattr(stream.source, "_distributed", None):  # after `split_dataset_by_node`
         return True
-    digests, repeats = zip(*from_ranks((stream.first_digest(), stream.repeats)))
+    digests, repeats = zip(*from_all((stream.first_digest(), stream.repeats)))
     differ = len(set(digests)) > 1
     if differ and (isinstance(stream.source, InShards) or not all(repeats)) and not dist.get_rank():
         warnings.warn(

@@ -78,14 +78,14 @@ class StreamDL(StreamEpochsDL):
         return self._plans.own(self)
 
     def _fingerprint(self) -> int:
-        batching = self.batching
         limits = self.bs, self.budget, self.max_bs, self.min_bs, self.buffer_size, self.n_batches
-        return zlib.crc32(repr((*limits, batching.by, self.shuffle, self.drop_last, self.balance)).encode())
+        return zlib.crc32(repr((*limits, self.by, self.mix, self.shuffle, self.drop_last, self.balance)).encode())
 
     def state_dict(self) -> dict[str, Any]:
         "Where this process stands, with the source's own state if it has one."
-        place = self.progress.place
-        return self.progress.state(self._fingerprint()) | {"stream": None if place is None else place.as_state()}
+        place, packed = self.progress.place, self.progress.stands_in_packed(self.viewing.packed)
+        ours = {"packed": int(packed), "stream": None if place is None else place.as_state()}
+        return self.progress.state(self._fingerprint()) | ours
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         "Go on from where `state` was taken. If the source no longer gives the same items there, the next pass raises."

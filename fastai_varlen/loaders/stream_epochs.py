@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch.distributed as dist
@@ -19,6 +20,7 @@ from ..base.checks import Ints
 from ..items.streams import ONE_SHOT, InShards, StreamItems
 from .arguments import loader_copy
 from .buffers import BufferingDL, Mark, Reader
+from .leaning import warn_if_leaning
 from .lineage import caller_named, check_not_behind
 from fastai_varlen.loaders.passes import (
     Cursor,
@@ -27,11 +29,12 @@ from fastai_varlen.loaders.passes import (
     Readers,
     StreamProgress,
     endless_passes,
-    from_ranks,
+    from_all,
     rank_sharding,
     rest_of_pass,
     worker_sharding,
 )
+from ..planning.plan import Plan
 from ..planning.shards import Shard
 
 # %% auto #0
@@ -63,6 +66,14 @@ def _readers(dl: StreamEpochsDL, may_ask: bool = True) -> Readers:
     elif isinstance(source := dl.stream.source, InShards):
         n_workers = min(n_workers, source.num_shards)
     return Readers(rank, n_ranks, own_ranks, n_workers, bool(own_workers))
+
+
+class _AtHand:
+    def __init__(self, cursor: Cursor, modulus: int):
+        self.cursor, self.modulus = cursor, modulus
+
+    def __getitem__(self, step: int) -> Ints:
+        return np.arange(1) if self.cursor.keys is None else self.cursor.keys % self.modulus
 
 
 def _connected() -> bool:
@@ -138,7 +149,7 @@ class StreamEpochsDL(BufferingDL):
         rank, n_ranks, vocab = dist.get_rank(), dist.get_world_size(), list(getattr(self, "vocab", None) or ())
         if not self.in_order:
             len(self)
-        seeds, counts, vocabs = zip(*from_ranks((self.seed, self.n_batches or self._n_in_pass(), vocab)))
+        seeds, counts, vocabs = zip(*from_all((self.seed, self.n_batches or self._n_in_pass(), vocab)))
         if any(other != vocab for other in vocabs):
             raise ValueError(
                 "The processes found different labels at the start of their streams. Pass all as `vocab=`."
@@ -154,7 +165,7 @@ class StreamEpochsDL(BufferingDL):
         "Whatever open passes were made with."
         settings = self.batching, self.buffer_size, self.seed, self.cost, self.wgts, self.balance, self.with_lens
         tfms = map(id, [*self.after_item.fs, *self.before_batch.fs])
-        return *settings, readers, self.training, self.viewing.for_clone(), *tfms
+        return *settings, readers, self.training, replace(self.viewing, shard=None), *tfms
 
     def _batches(self, readers: Readers, settings: tuple) -> Fetched:
         "The open passes if they stand where this loader does, and else new ones."
@@ -175,11 +186,14 @@ class StreamEpochsDL(BufferingDL):
     def __iter__(self) -> Iterator:
         if self.shuffle:
             check_not_behind(self.epoch)
+            warn_if_leaning(self)
         self.before_iter()
         readers, progress, shard, cursor, epoch = _readers(self), self.progress, self.shard, self._cursor, self.epoch
         batches, step = self._batches(readers, settings := self._settings(readers)), progress.start
         n_steps = self.n_batches or (sys.maxsize if shard is None else len(shard.table))
-        with progress.one_pass(n_steps, self.training or not self.in_order, readers.n_ranks) as count_batch:
+        with progress.one_pass(
+            n_steps, self.training or not self.in_order, readers.n_ranks, self.plans_packed
+        ) as count_batch:
             while step < n_steps:
                 cursor.valid_for = ()  # an error ends the passes, which then have to be opened again
                 progress.place, batch, cursor.keys = next(batches, (progress.place, None, None))
@@ -206,5 +220,6 @@ class StreamEpochsDL(BufferingDL):
         self.progress.move_to(epoch + (self.training or not self.in_order))
         self.progress.start = 0
 
-    def idxs_in_step(self, step: int) -> Ints:
-        return np.arange(0) if self._cursor.keys is None else self._cursor.keys % 2**40
+    def pass_plan(self) -> tuple[Plan, Plan]:
+        "A stream knows only the batch at hand, which is the one that a learner looks up."
+        return cast(Plan, _AtHand(self._cursor, 2**40)), cast(Plan, _AtHand(self._cursor, 2**62))

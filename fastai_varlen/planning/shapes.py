@@ -82,7 +82,7 @@ def group_by_shape(
     "Where the cells begin and end."
     assert table.sides is not None
     n_batches = max((1 / room(table.costs[order])).sum(), 1)
-    span = 1.5 * (max(n_batches**0.5 / 8, 1) if mix is None else n_batches**mix) - 0.5
+    span = 1.5 * (max(n_batches**0.5 / 12, 1) if mix is None else n_batches**mix) - 0.5
     worth = table.costs[order].sum() / n_batches if mix is None else np.inf  # a saving that outweighs any mixing
     starts, sizes, bounds = np.array([0]), np.array([len(order)]), [np.array([0, len(order)])]
     while len(starts) and mix != 1:

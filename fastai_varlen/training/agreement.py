@@ -13,16 +13,16 @@ from typing import TypeVar
 
 import numpy as np
 import pandas as pd
-import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from ..base.scope import DrawScope
 from ..items.datasets import raw_items, source_places
+from ..loaders.passes import from_all
 from ..loaders.planned import PlannedDL
 
 # %% auto #0
-__all__ = ['from_all', 'data_identity', 'same_data', 'agree_on_plan']
+__all__ = ['data_identity', 'same_data', 'agree_on_plan']
 
 # %% ../../nbs/training/agreement.ipynb #016f29cb
 Value = TypeVar("Value")
@@ -48,13 +48,6 @@ def _sketch(item: object) -> object:
 
 def _checksum(*arrays: ArrayLike) -> int:
     return zlib.crc32(b"".join(np.asarray(array, dtype=np.float64).tobytes() for array in arrays))
-
-# %% ../../nbs/training/agreement.ipynb #e73a3390
-def from_all(value: Value) -> list[Value]:
-    "Every process's `value`, in order of rank. All processes must call this together."
-    values = [value] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 # %% ../../nbs/training/agreement.ipynb #22da16b9
 def data_identity(dl: PlannedDL) -> tuple[int, int, int]:

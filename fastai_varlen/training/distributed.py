@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..base.checks import require
 from ..loaders.planned import PlannedDL
+from ..loaders.stream import StreamDL
 from ..planning.shards import Shard, deal_batches
 from .agreement import agree_on_plan, same_data
 from .ranks import detach_here, find_callback, shard_of, unwrapped
@@ -68,7 +69,7 @@ def _connect(accelerator: Accelerator) -> None:
 
 def _check_splits(dls: DataLoaders) -> None:
     for at, dl in enumerate(dls.loaders):
-        if isinstance(dl, PlannedDL) and not same_data(dl):
+        if isinstance(dl, PlannedDL) and not isinstance(dl, StreamDL) and not same_data(dl):
             raise ValueError(
                 f"The processes hold different items in `dls[{at}]`, so one would train on what another "
                 "validates on. Give each the whole dataset, in one order, and fix the `seed=` of the split."
@@ -77,6 +78,8 @@ def _check_splits(dls: DataLoaders) -> None:
 
 def _dealt(dl: PlannedDL, keep_order: bool) -> PlannedDL:
     "A view of `dl` that gives this process's batches."
+    if isinstance(dl, StreamDL):
+        return dl.dealt()
     plan = dl.epoch_plan()
     table = deal_batches(dl.batch_costs(plan) if plan else [], num_distrib(), keep_order=keep_order)
     return dl.view(shard=Shard(table, rank_distrib()))
@@ -173,7 +176,7 @@ class ShardedTrainer(DistributedTrainer):
 
     def before_train(self) -> None:
         self._meet()
-        if not agree_on_plan(self.dl):
+        if not (isinstance(self.dl, StreamDL) or agree_on_plan(self.dl)):
             raise ValueError(
                 "The processes planned different batches from one seed. Give their loaders the same settings, and in "
                 "`plan`, draw only from `self.random`."
@@ -201,11 +204,15 @@ class ShardedTrainer(DistributedTrainer):
 
     def before_validate(self) -> None:
         dl = self.dl
-        if isinstance(dl, list) or getattr(dl, "n", None) == 1 or getattr(dl, "one_ordered_batch", False):
+        if (
+            isinstance(dl, list)
+            or (getattr(dl, "n", None) == 1 and not isinstance(dl, StreamDL))
+            or getattr(dl, "one_ordered_batch", False)
+        ):
             return  # `predict` and `show_results` need no other process
         self._meet()
         _copy_from_first([*self.model.buffers(), *(() if self._wrapper else self.model.parameters())])
-        if not isinstance(dl, PlannedDL) or not same_data(dl) or not agree_on_plan(dl):
+        if not (isinstance(dl, StreamDL) or (isinstance(dl, PlannedDL) and same_data(dl) and agree_on_plan(dl))):
             return  # each process goes through all of its own loader
         self.learn.dl = _dealt(dl, keep_order=True)
         if gather := find_callback(self.learn, GatherPredsCallback):  # it would name the files by step

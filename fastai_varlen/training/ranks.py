@@ -17,9 +17,9 @@ from fastcore.basics import detuplify
 from fastcore.foundation import L
 from torch import nn
 
+from ..loaders.passes import from_all
 from ..loaders.planned import PlannedDL
 from ..planning.shards import Shard
-from .agreement import from_all
 
 # %% auto #0
 __all__ = ['PooledMetric', 'join_ranks', 'pool_metrics', 'leave_ranks', 'pool_batches']
