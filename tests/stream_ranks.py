@@ -14,7 +14,8 @@ from fastai.torch_core import rank_distrib, set_seed
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastai_varlen.all import SeqDataLoaders, StreamDL, seq_learner
+from fastai_varlen.all import SeqDataLoaders, seq_learner
+from fastai_varlen.loaders.stream import StreamDL
 
 N = 96
 
@@ -67,7 +68,7 @@ class Mean(nn.Linear):
 class Seen(Callback):
     order, run_valid = -6, False
 
-    def after_create(self):
+    def __init__(self):
         self.ids = []
 
     def before_batch(self):

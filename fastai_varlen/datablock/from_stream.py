@@ -94,13 +94,13 @@ def _stream_loaders(
 
     inputs = input_column(xs, next((tfm for tfm in x_block.type_tfms if isinstance(tfm, SeqSource)), None), describe)
     targets = as_label_column(labelled(ys, describe), len(ys))
-    y_block = _y_block(targets, inputs, vocab) if y_block is None else as_block(y_block)
+    block = _y_block(targets, inputs, vocab) if y_block is None else as_block(y_block)
     if vocab is not None:
-        target_column(ys, y_block.type_tfms, describe)
-    fields, splits = [Field(inputs, x_block), Field(targets, y_block)], np.split(np.arange(len(xs)), [n_train])
+        target_column(ys, block.type_tfms, describe)
+    fields, splits = [Field(inputs, x_block), Field(targets, block)], np.split(np.arange(len(xs)), [n_train])
     made = assemble_loaders(fields, splits, **{"drop_last": False, "num_workers": 0} | kwargs)
     if isinstance(source := x_block.type_tfms[0], ToSeq) and source.schema is not None:
-        source.schema = replace(source.schema, target=target_kind(y_block))
+        source.schema = replace(source.schema, target=target_kind(block))
     loaders = [
         dl.new(cls=StreamDL, source=stream, **own) for dl, stream, own in zip(made.loaders, streams, (train, valid))
     ]

@@ -70,7 +70,7 @@ def _warn_if_over_budget(dl: BucketDL, batch: tuple) -> tuple:
 class BucketDL(MeasuredDL):
     "A `TfmdDL` that groups items by length, and pads them unless `before_batch` says otherwise."
 
-    per_dataset = ("lens", "wgts")
+    per_dataset: tuple[str, ...] = ("lens", "wgts")
     wgts: Weights | None = None
     balance, min_bs = False, 1
 

@@ -144,7 +144,7 @@ class BufferingDL(BucketDL):
                 self._warn_of_costly(dl)
                 n_done = at.n_done if at.plan == checksum else 0  # under other settings, the buffer starts again
                 yield at._replace(costs=costs, plan=checksum, n_done=n_done), dl, plan
-                vars(dl).clear()  # it is part of a cycle, so its items would stay until a collection
+                dl.__dict__.clear()  # it is part of a cycle, so its items would stay until a collection
 
     def _warn_of_costly(self, buffer: BucketDL) -> None:
         if self.budget is not None and self.costs().max() <= self.budget < buffer.costs().max():

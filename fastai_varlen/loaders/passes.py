@@ -57,9 +57,8 @@ class Place(NamedTuple):
 
     @classmethod
     def from_state(cls, state: dict) -> Place:
-        return cls(
-            **state | {"marks": tuple(Mark(**mark) for mark in state["marks"]), "readers": tuple(state["readers"])}
-        )
+        marks = tuple(Mark(**mark) for mark in state["marks"])
+        return cls(state["turn"], marks, state["worker"], state["n_done"], tuple(state["readers"]))
 
 # %% ../../nbs/loaders/passes.ipynb #599a6b41
 @dataclass
@@ -103,7 +102,7 @@ def worker_sharding(stream: Stream) -> bool | None:
 # %% ../../nbs/loaders/passes.ipynb #c627c91c
 def from_all(value: object) -> list:
     "Every process's `value`, in order of rank. All processes must call this together."
-    values = [None] * dist.get_world_size()
+    values: list[object] = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
@@ -147,6 +146,7 @@ def rest_of_pass(
         marks=place.marks or (Mark(),) * n_workers, readers=(readers.rank, readers.n_ranks, n_workers)
     )
     work = partial(_worker_batches, dl, readers, place, exact)
+    fetched: Iterator
     if readers.n_workers or dl.pin_memory:
         seed = int(dl.random(place.turn, readers.rank).integers(2**32))
         settings = {"pin_memory": dl.pin_memory, "timeout": dl.timeout * bool(readers.n_workers)}

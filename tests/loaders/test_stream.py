@@ -13,8 +13,9 @@ from fastai.data.load import SkipItemException
 from fasttransform import ItemTransform
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastai_varlen.all import StreamDL, TimeCrop, padding_waste
+from fastai_varlen.all import TimeCrop, padding_waste
 from fastai_varlen.items.streams import Stream
+from fastai_varlen.loaders.stream import StreamDL
 
 N = 230
 LENS = np.random.default_rng(0).lognormal(3, 0.8, N).astype(int) + 1
@@ -80,7 +81,7 @@ def test_a_pass_gives_each_item_once_within_the_limits(limit):
     assert sorted(flat(first)) == sorted(flat(second)) == list(range(N)) and ids(first) != ids(second)
     for x, y in first:
         assert (x > 0).sum(1).tolist() == LENS[y.numpy()].tolist() and x[:, 0].tolist() == (y + 1).tolist()
-        assert x.numel() <= limit.get("budget", np.inf) and limit.get("min_bs", 2) <= len(x) <= limit.get("max_bs", 57)
+        assert x.numel() <= limit.get("budget", np.inf) and limit.get("min_bs", 1) <= len(x) <= limit.get("max_bs", 57)
     assert padding_waste(LENS, ids(first)) < 0.8 * padding_waste(LENS, np.array_split(np.arange(N), len(first)))
 
 

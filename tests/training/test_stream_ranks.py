@@ -20,6 +20,8 @@ def launch(folder):
         "CUDA_VISIBLE_DEVICES": "",
         "ACCELERATE_USE_CPU": "true",
         "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "127.0.0.1",
         "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", "tests.stream_ranks", str(folder)]
