@@ -94,7 +94,7 @@ def trained(source):
         "scores": learn.final_record[1:],
     }
     own_loop = learn.dls.train.new(n_batches=None, epoch=0)
-    return result | {"alone": learn.get_preds()[0], "loop": [int(idx) for x, _ in own_loop for idx in x[:, 0]]}
+    return result | {"alone": learn.get_preds()[0], "loop": [int(row[0]) for x, _ in own_loop for row in x.unpad()]}
 
 
 def resumed():

@@ -5,6 +5,7 @@
 # %% ../../nbs/loaders/passes.ipynb #0830fa67
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -189,3 +190,8 @@ class Cursor:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Cursor, ()
+
+# %% ../../nbs/loaders/passes.ipynb #ad8a7245
+_inherited: list[Fetched] = []
+if hasattr(os, "register_at_fork"):  # a forked worker must not collect, and so shut down, the workers of its parent
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(Cursor._open.values()))
