@@ -77,7 +77,7 @@ class Seen(Callback):
 
 def learner(source, **kwargs):
     getters = {"get_x": "x", "get_y": "y"} if hasattr(source, "features") else {}
-    settings = {"n_batches": 8, "bs": 4, "buffer_size": 32, "num_workers": 2, "val_num_workers": 0} | kwargs
+    settings = {"n_batches": 12, "bs": 4, "buffer_size": 32, "num_workers": 2, "val_num_workers": 0} | kwargs
     set_seed(rank_distrib())  # each process starts with a seed and weights of its own
     return seq_learner(SeqDataLoaders.from_stream(source, source, **getters, **settings), Mean(1, 2), metrics=accuracy)
 
@@ -85,7 +85,7 @@ def learner(source, **kwargs):
 def trained(source):
     learn = learner(source).add_cb(seen := Seen())
     with learn.distrib_ctx():
-        learn.fit(3)
+        learn.fit(2)
         preds, targets = learn.get_preds()
     result = {
         "seen": seen.ids,

@@ -95,7 +95,7 @@ def test_a_packing_learner_gets_random_batches_within_the_sum():
         before_batch=lambda _: seen.clear(), after_pred=lambda cb: cb.training and steps.append(sum(seen, []))
     )
     learn.fit(1, cbs=note)
-    assert 160 < np.mean([sum(lens) for lens in steps]) and max(map(sum, steps)) <= 200
+    assert np.mean([sum(lens) for lens in steps]) > 160 and max(map(sum, steps)) <= 200
     assert np.mean([np.std(lens) for lens in steps]) > 8
 
 
