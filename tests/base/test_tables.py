@@ -10,7 +10,14 @@ import pandas as pd
 import pytest
 from fastai.data.transforms import ColSplitter, FuncSplitter
 
-from fastai_varlen.all import GroupSplitter, Interactions, RankingDataLoaders, SeqDataLoaders, WindowDataLoaders
+from fastai_varlen.all import (
+    AudioDataLoaders,
+    GroupSplitter,
+    Interactions,
+    RankingDataLoaders,
+    SeqDataLoaders,
+    WindowDataLoaders,
+)
 from tests.audio.sounds import ramp
 
 
@@ -19,20 +26,24 @@ def sequences(df, label="label", **kwargs):
     return list(dls.vocab), set(dls.ids[dls.splits[1]])
 
 
-def recordings(df, label="label", **kwargs):
+def recordings(df, label="label", factory=WindowDataLoaders, **kwargs):
     for name in df.file.dropna():
         ramp(name, 100)
-    dls = WindowDataLoaders.from_df(df, fn_col="file", label_col=label, **{"valid_pct": 0, **kwargs})
+    dls = factory.from_df(df, fn_col="file", label_col=label, **{"valid_pct": 0, **kwargs})
     return list(dls.vocab), {path.name for path in dls.valid.items.path}
 
 
+def clips(df, label="label", **kwargs):
+    return recordings(df, label, AudioDataLoaders, **kwargs)
+
+
 def interactions(df, label="label", **kwargs):
-    dls = RankingDataLoaders.from_df(df, user_col="file", item_col=label, **(kwargs or {"valid_pct": 0}))
-    return dls.catalog.items.values.tolist(), set(dls.parts[1].to_df().file)
+    settings = {"items": df.file.dropna(), **kwargs} if kwargs else {"valid_pct": 0}
+    dls = RankingDataLoaders.from_df(df, user_col=label, item_col="file", **settings)
+    return dls.catalog.users.values.tolist(), set(dls.parts[1].to_df().file)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*no training")
-every_factory = pytest.mark.parametrize("load", [sequences, recordings, interactions])
+every_factory = pytest.mark.parametrize("load", [sequences, recordings, clips, interactions])
 
 
 def table(**columns):
@@ -86,7 +97,7 @@ def test_a_splitter_is_used(load):
     assert load(df, splitter=ColSplitter("site", on=4))[1] == {"c.wav", "d.wav"}
     assert load(df, splitter=GroupSplitter("site", valid_pct=0.5))[1] in ({"a.wav", "b.wav"}, {"c.wav", "d.wav"})
     with pytest.raises(ValueError, match="`valid_col` and `splitter` each say how to split"):
-        load(df, splitter=GroupSplitter("site"), valid_col="site")
+        load(table(held=[0, 0, 0, 1]), splitter=GroupSplitter("file"), valid_col="held")
 
 
 def test_the_splitter_of_a_folder_gets_its_files():

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 
-from fastai_varlen.all import SeqDataLoaders, SeqTargetBlock, WindowDataLoaders, seq_learner
+from fastai_varlen.all import AudioDataLoaders, SeqDataLoaders, SeqTargetBlock, WindowDataLoaders, seq_learner
 from tests.audio.sounds import ramp
 
 RNG = np.random.default_rng(0)
@@ -37,10 +37,14 @@ def arrays(df, **kwargs):
     return SeqDataLoaders.from_arrays(np.zeros((len(df), 1, 3)), df.y, valid_pct=0, **kwargs)
 
 
-def audio(df, **kwargs):
+def audio(df, factory=WindowDataLoaders, **kwargs):
     for name in df.id.dropna().unique():
         ramp(name, 50)
-    return WindowDataLoaders.from_df(df, **{"valid_pct": 0, **kwargs})
+    return factory.from_df(df, **{"valid_pct": 0, **kwargs})
+
+
+def clips(df, **kwargs):
+    return audio(df, AudioDataLoaders, **kwargs)
 
 
 def task(dls):
@@ -58,7 +62,7 @@ def said(load, *args, **kwargs):
     [
         (sequences, "cell"),
         (sequences, "space"),
-        *((load, gap) for load in (sequences, steps, audio) for gap in (None, "row")),
+        *((load, gap) for load in (sequences, steps, audio, clips) for gap in (None, "row")),
     ],
 )
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_gap_never_changes_the_task(load, gap, ys, expected):
     assert said(load, saved(ys, gap)) == (expected, [])
 
 
-@pytest.mark.parametrize("load", [sequences, steps, arrays, audio])
+@pytest.mark.parametrize("load", [sequences, steps, arrays, audio, clips])
 @pytest.mark.parametrize(
     "ys, chosen",
     [
@@ -88,7 +92,7 @@ def test_a_doubtful_guess_is_said_once_and_an_argument_settles_it(load, ys, chos
         assert said(load, saved(ys), y_block=block) == ("amounts", [])
 
 
-@pytest.mark.parametrize("load", [sequences, audio])
+@pytest.mark.parametrize("load", [sequences, audio, clips])
 @pytest.mark.parametrize("ys", [[3, 7, 12] * 4, [1, 2, 3, 4, 5] * 2])
 def test_a_gap_that_hides_the_dtype_is_said_unless_pandas_kept_it(load, ys):
     (message,) = said(load, saved(ys, "row"))[1]
@@ -142,8 +146,9 @@ def test_target_columns_are_no_steps_although_they_are_as_many():
 )
 def test_two_amounts_for_one_recording_are_refused(ys, kwargs):
     df = pd.DataFrame({"id": "a.wav", "y": ys, "start": [0, 0.1]})
-    with pytest.raises(ValueError, match=r"row 1 \(a.wav\), and .* in row 0"):
-        audio(df, **kwargs)
+    for load in (audio, clips):
+        with pytest.raises(ValueError, match=r"row 1 \(a.wav\), and .* in row 0"):
+            load(df, **kwargs)
     assert audio(df, start_col="start", secs=0.2, **kwargs).train.n == 2
     with pytest.raises(ValueError, match="row 1"):
         audio(df.assign(start=0), start_col="start", secs=0.2, **kwargs)
@@ -154,7 +159,7 @@ def test_a_span_takes_no_amount():
         audio(pd.DataFrame({"id": ["a.wav"], "y": 1.5, "from": 0, "to": 0.3}), start_col="from", end_col="to")
 
 
-@pytest.mark.parametrize("load", [sequences, arrays, audio])
+@pytest.mark.parametrize("load", [sequences, arrays, audio, clips])
 @pytest.mark.parametrize("wrap", [list, np.array])
 @pytest.mark.parametrize(
     "ys, block",
@@ -194,7 +199,7 @@ def test_readings_that_would_become_tokens_draw_a_warning(make, doubtful):
     assert not hasattr(seq_learner(dls, config={"n_tokens": None}).model.stem, "embedding")
 
 
-@pytest.mark.parametrize("load", [sequences, audio])
+@pytest.mark.parametrize("load", [sequences, audio, clips])
 @pytest.mark.parametrize("odd", ["1,301.0", "#DIV/0!", "$13.5", "13.5 kg", "(13.5)"])
 def test_the_cell_that_turns_amounts_into_text_is_named(load, odd):
     (message,) = said(load, saved([120.5, 87.0, f'"{odd}"']))[1]
@@ -207,7 +212,7 @@ def test_a_gap_changes_nothing_in_a_narrow_column_or_a_list_of_one():
     assert task(SeqDataLoaders.from_df(df, id_col="id", y_col=["y"])) == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("load", [sequences, arrays, audio])
+@pytest.mark.parametrize("load", [sequences, arrays, audio, clips])
 @pytest.mark.parametrize("wrap", [list, tuple, set])
 def test_a_cell_may_hold_several_labels(load, wrap):
     df = pd.DataFrame({"id": ["a.wav", "b.wav"], "y": [wrap("pq"), wrap("q")], "x": 0.5})
