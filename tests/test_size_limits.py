@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from fastai.data.core import DataLoaders
+from fastai.interpret import Interpretation
 
 import fastai_varlen.all as varlen
 from tests.toys import quiet
@@ -76,3 +77,21 @@ def test_a_stray_id_does_not_size_a_model(largest):
         learner(largest, 1)
     with pytest.raises(ValueError, match=f"largest class id is {largest:,}.*n_out"):
         learner(1, largest)
+
+
+@pytest.mark.parametrize("per_step", [False, True])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_interpretation_keeps_to_the_budget(per_step, side):
+    xs = [np.random.default_rng(n).normal(size=n) for n in [9, 8, 200, 5, 150, 7, 30]]
+    ys = [x > 0 for x in xs] if per_step else list("abababa")
+    dls = varlen.SeqDataLoaders.from_arrays(
+        xs, ys, splits=([0, 1], [2, 3, 4, 5, 6]), budget=200, pad=varlen.PadBatch(side=side)
+    )
+    learn, sizes = quiet(varlen.seq_learner(dls, config={"channels": (4,)})), []
+    interp, preds = Interpretation.from_learner(learn), learn.get_preds()[0]
+    learn.model.stem.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    interp.plot_top_losses(5)
+    assert len(sizes) > 1 and max(sizes) <= 200
+    for idx, row in zip([1, 0, 2], interp[[1, 0, 2]][1]):
+        n = len(preds[idx])
+        torch.testing.assert_close(row[:n] if side == "right" else row[-n:], preds[idx])

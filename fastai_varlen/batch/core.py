@@ -62,6 +62,9 @@ class TensorSteps(TensorSeq):
 class TensorTranscript(TensorSteps):
     "A target sequence whose steps do not line up with the input's, as for CTC."
 
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        return remember_host(super().to(*args, **kwargs), known_on_host(self))  # CTC needs its lengths on the host
+
 # %% ../../nbs/batch/core.ipynb #d9f17c30
 IGNORE_INDEX = -100
 

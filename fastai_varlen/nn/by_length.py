@@ -27,7 +27,7 @@ from .signature import argument_names, asked_for, inner_model, length_arguments
 from ..planning.groups import cheapest_groups
 
 # %% auto #0
-__all__ = ['run_by_length', 'default_call_cost', 'ByLength']
+__all__ = ['run_by_length', 'run_in_groups', 'default_call_cost', 'ByLength']
 
 # %% ../../nbs/nn/by_length.ipynb #b632b1b2
 _WEIGHTS_COST, _LAYER_COST = 10, 2.5e6  # In steps; in products of a weight and a value
@@ -88,8 +88,15 @@ def run_by_length(
     groups = cheapest_groups(costs, call_cost)
     if len(groups) < 2:
         return run([field.with_data(built(field.data)) if isinstance(field, Padded) else field for field in fields])
-    outputs = [run([_rows_of(field, group.tolist(), len(costs)) for field in fields]) for group in groups]
-    return tree_map(partial(_joined, groups, extents[0].side), *outputs)
+    return run_in_groups(fields, run, groups, extents[0].side)
+
+# %% ../../nbs/nn/by_length.ipynb #1d0822cd
+def run_in_groups(
+    fields: Sequence[object], run: Callable[[Sequence[object]], object], groups: Sequence[Ints], side: str
+) -> object:
+    "As `run_by_length`, for `groups` of rows that hold each row once. Outputs are padded on `side`."
+    outputs = [run([_rows_of(field, group.tolist(), sum(map(len, groups))) for field in fields]) for group in groups]
+    return tree_map(partial(_joined, groups, side), *outputs)
 
 # %% ../../nbs/nn/by_length.ipynb #34189d8c
 def default_call_cost(model: nn.Module) -> float:

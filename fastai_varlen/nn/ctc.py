@@ -15,7 +15,7 @@ from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..batch.core import IGNORE_INDEX, lens_to_mask, plain
+from ..batch.core import IGNORE_INDEX, lens_to_mask, on_host, plain
 from ..batch.seqlist import SeqList
 from .losses import Scores, check_reduction
 
@@ -58,7 +58,7 @@ class CTCLoss(nn.Module):
         "`pred` with its padding made harmless, as a `LengthAwareLoss` gives it."
         blank = F.pad(pred.new_full((pred.shape[-1] - 1,), _NEVER), (0, 1))
         frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), plain(blank))
-        self._batch = plain(lens), describe
+        self._batch = on_host(lens), describe
         return frames.as_subclass(TensorFrames)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,7 +74,8 @@ class CTCLoss(nn.Module):
             pred = self.with_lens(pred, torch.as_tensor(lens, device=pred.device))
         elif not isinstance(pred, TensorFrames):
             raise ValueError("`CTCLoss` needs the output's lengths. Add `VarLenCallback()`, or pass them as `lens`.")
-        (lens, describe), pred, targ = self._batch, plain(pred), plain(targ)
+        # The checks, and the lengths that the kernel takes, are worked out on the host
+        (lens, describe), pred, labels, targ = self._batch, plain(pred), plain(targ), on_host(targ)
         real, blank = targ != IGNORE_INDEX, pred.shape[-1] - 1
         if (targ >= blank).any():
             raise ValueError(
@@ -91,7 +92,8 @@ class CTCLoss(nn.Module):
             )
         log_probs = pred.float().log_softmax(-1).transpose(0, 1)
         widths = torch.full_like(n_labels, pred.shape[1])
-        losses = F.ctc_loss(log_probs, targ.clamp(min=0), widths, n_labels * ~too_short, blank, reduction="none")
+        losses = F.ctc_loss(log_probs, labels.clamp(min=0), widths, n_labels * ~too_short, blank, reduction="none")
+        too_short, n_labels = (one.to(pred.device, non_blocking=True) for one in (too_short, n_labels))
         return reduce_loss(torch.where(too_short, 0, losses / n_labels.clamp(min=1)), self.reduction)
 
     def activation(self, x: Scores) -> Scores:

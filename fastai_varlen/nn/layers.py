@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.checks import check_choice, check_count
-from ..batch.core import lens_to_mask
+from ..batch.core import known_on_host, lens_to_mask, on_host, remember_host
 from .layout import Layout, Reach
 from .packed import PackedLayer, is_elementwise, is_packable, reaches_of, run_packed, stride_of
 from .row_conv import convolve_row
@@ -38,7 +39,8 @@ class MaskedBatchNorm(PackedLayer):
         norm = self.norm
         if not norm.training and norm.track_running_stats:
             return norm(fill_padding(x, lens))
-        places = lens_to_mask(real_lens(x, lens), x.shape[-1]).flatten().nonzero()[:, 0]
+        places = lens_to_mask(on_host(real_lens(x, lens, "cpu" if lens is None else None)), x.shape[-1]).flatten()
+        places = places.nonzero()[:, 0].to(x.device, non_blocking=True)
         steps = x.mT.flatten(0, 1)
         real = self._normalize(steps.index_select(0, places))
         return real.new_zeros(steps.shape).index_copy(0, places, real).view(x.mT.shape).mT
@@ -92,7 +94,11 @@ class MaskedConv(PackedLayer):
 
     def out_lens(self, lens: Tensor) -> Tensor:
         "The lengths of the output."
-        return (lens + self.stride - 1) // self.stride
+        out = (lens + self.stride - 1) // self.stride
+        if isinstance(lens, Tensor) and not lens.is_cpu and not torch.compiler.is_compiling():
+            host = known_on_host(lens)
+            remember_host(out, None if host is None else self.out_lens(host))
+        return out
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
         x = fill_padding(x, lens)

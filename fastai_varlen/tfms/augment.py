@@ -16,7 +16,7 @@ from torch import Tensor
 from ..base.checks import Ints, check_choice, check_count, check_share
 from ..base.limits import size_limits
 from ..base.scope import describe_item, item_uniforms
-from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, TensorTranscript, plain
+from ..batch.core import Dim, Padded, TensorSeq, TensorSteps, TensorTranscript, on_host, plain
 from ..batch.rows import ArrayT, check_padding, take_steps
 from ..batch.samples import Sample, fields_of, is_sequence_type, like_sample
 from .batchwise import PaddedTransform
@@ -171,12 +171,12 @@ class _RandomMask(PaddedTransform):
     def _runs(self, sizes: Tensor, places: Tensor, field: int) -> Tensor:
         "Which of `places`, a row for each item, lie in one of the runs within its first `sizes` places."
         draws = torch.from_numpy(item_uniforms(f"{self.name} {field}", len(sizes), 2 * self.n + 1))
-        sizes = sizes.cpu()[:, None]
+        sizes = sizes[:, None]
         # Rounding at random keeps the mean share, however few steps or channels there are
         widths = draws[:, 1 : self.n + 1] * self.max_pct * sizes
         widths = (widths + (draws[:, 1 : self.n + 1] * 2**20) % 1).long().minimum(sizes - 1) * (draws[:, :1] < self.p)
         starts = (draws[:, self.n + 1 :] * (sizes - widths + 1)).long()
-        starts, ends = (bound.to(places.device)[..., None] for bound in (starts, starts + widths))
+        starts, ends = (bound.to(places.device, non_blocking=True)[..., None] for bound in (starts, starts + widths))
         return ((places[:, None] >= starts) & (places[:, None] < ends)).any(1)
 
     def _filled(self, batch: Padded, hidden: Tensor, axis: int) -> Padded:
@@ -200,7 +200,8 @@ class TimeMask(_RandomMask):
         width = batch.data.shape[axis]
         starts = width - lens if batch.side == "left" else torch.zeros_like(lens)
         steps = torch.arange(width, device=lens.device) - starts[:, None]
-        return self._filled(batch, self._runs(lens, steps, field), axis)
+        sizes = on_host(batch.lens).reshape(len(lens), -1)[:, -1]
+        return self._filled(batch, self._runs(sizes, steps, field), axis)
 
 # %% ../../nbs/tfms/augment.ipynb #17aa9ea1
 class ChannelMask(_RandomMask):

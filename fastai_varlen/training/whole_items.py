@@ -36,6 +36,7 @@ from ..tfms.protocol import FieldShaper
 from ..tfms.router import ShapeFields
 from ..tfms.shaper import Shaper
 from .forms import Form
+from .interpreting import within_budget
 from .ranks import find_callback
 from .stitching import StitchedForm
 
@@ -88,8 +89,8 @@ def _uncropped(dl: TfmdDL, keep_size: bool) -> TfmdDL:
         return with_lengths(dl.new(**stages))
     if isinstance(dl, BucketDL):
         limits = {} if dl.budget else {"budget": _MAX_STEPS, "max_bs": dl.bs, "cost": None}
-        return loader_copy(dl, **stages, **limits, _costs={}).view_with_lens()
-    return loader_copy(dl, **stages).view_with_lens()
+        return loader_copy(dl, **stages, **limits, _costs={}).view_with_lens().view(packed=False, lazy=False)
+    return loader_copy(dl, **stages).view_with_lens().view(packed=False, lazy=False)
 
 
 def _keeps_steps(learn: Learner) -> bool:
@@ -145,7 +146,7 @@ class WholeItems:
     def form(self, learn: Learner, form: Form) -> Form:
         "`form`, as it is to be used on the batch at hand."
         if learn.training or not self.stitches:
-            return form
+            return within_budget(learn.dl, form)
         stretch = partial(self._stretched, self._draws(learn)) if self._stretches else None
         return StitchedForm(form, self._shapers, self._n_rows, stretch)
 

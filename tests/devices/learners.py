@@ -17,7 +17,7 @@ from torch import nn
 import fastai_varlen.all as varlen
 from tests.toys import Tagger, flat, parity
 
-LENGTHS = [5, 19, 8, 23, 6, 12, 30, 9, 14, 7, 21, 10]
+LENGTHS = [5, 89, 8, 9, 6, 12, 90, 9, 84, 7, 11, 10]  # uneven enough for the models to pack
 XS = [np.random.default_rng(n).normal(size=(2, n)).astype("f4") for n in LENGTHS]
 YS = list(map(parity, LENGTHS))
 TOKENS = [np.arange(n) % 7 for n in LENGTHS]
@@ -53,10 +53,10 @@ def built_in(model="cnn", task="classes", config=None, loaders=None, **kwargs):
     return varlen.seq_learner(dls, model, config=SMALL.get(model, {}) | (config or {}), **kwargs), xs[0]
 
 
-def augmented():
+def augmented(cbs=MixUp, **kwargs):
     batch_tfms = [varlen.SeqNormalize(), varlen.TimeMask(), varlen.ChannelMask()]
-    loaders = {"item_tfms": [varlen.TimeCrop(), varlen.TimeStretch()], "batch_tfms": batch_tfms, "budget": 90}
-    return built_in(config={"norm": "batch"}, loaders=loaders, cbs=MixUp(), metrics=[accuracy, F1Score()])
+    loaders = {"item_tfms": [varlen.TimeCrop(), varlen.TimeStretch()], "batch_tfms": batch_tfms, "budget": 250}
+    return built_in(config={"norm": "batch"}, loaders=loaders, cbs=cbs, metrics=[accuracy, F1Score()], **kwargs)
 
 
 class Steps(Tagger):

@@ -88,9 +88,9 @@ def test_find_budget_leaves_a_fresh_learner_whole(gpu, error):
             if len(self.y) > 2:
                 raise RuntimeError(error)
 
-    learn = quiet(built_in(config={"norm": "batch"}, loaders={"budget": 60}, cbs=Small())[0])
+    learn = quiet(built_in(config={"norm": "batch"}, loaders={"budget": 200}, cbs=Small())[0])
     before = {name: value.clone() for name, value in learn.model.state_dict().items()}
-    assert 10 <= varlen.find_budget(learn, margin=0) < 60
+    assert 10 <= varlen.find_budget(learn, margin=0) < 200
     torch.testing.assert_close(learn.model.state_dict(), before)
     learn.remove_cb(Small).fit(1)
 

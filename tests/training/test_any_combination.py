@@ -80,7 +80,7 @@ def test_an_answer_is_that_of_the_item_alone(seed):
     dls = varlen.SeqDataLoaders.from_arrays(xs, ys, splits=splits, seed=seed, **loaders)
     if per_step and not isinstance(pad, varlen.Interpolate):
         assert_labels_follow_their_steps(dls.train, pad.dim)
-    learn = quiet(varlen.seq_learner(dls, model, config=MODELS[model]))  # PACK
+    learn = quiet(varlen.seq_learner(dls, model, config=MODELS[model], pack=pack))
     learn.fit(1)
     assert np.isfinite(learn.recorder.values[0]).all()
     preds, _ = learn.get_preds(act=itself)
