@@ -85,7 +85,7 @@ MOVED = {
     "tune": "tools.tune",
     "widths": "planning.widths",
 }
-RENAMED = {"survey": "peek_batches"}
+RENAMED = {"_TimeAugment": "TimeAugment", "survey": "peek_batches"}
 
 # %% ../nbs/moved.ipynb #e8ebd324
 class OldPaths(MetaPathFinder, Loader):

@@ -18,6 +18,7 @@ from ..batch.core import Device, known_on_host, plain
 from ..batch.lazy import is_lazy
 from .attention import AddPositions, MaskedAttention
 from .ends import WithEnds
+from .late_checks import embed
 from .layers import MaskedConv, MaskedSequential, StepNorm
 from .layout import Layout
 from .packed import is_elementwise, is_packable, is_watched, stride_of
@@ -65,14 +66,7 @@ class EmbedTokens(nn.Module):
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
         if x.shape[1] != 1 or x.is_floating_point():
             raise ValueError(f"The model takes one integer token id a step, not {x.shape[1]} value(s) of {x.dtype}.")
-        ids, known = fill_padding(x, lens)[:, 0].long(), self.embedding.num_embeddings
-        try:
-            return self.embedding(ids).mT
-        except IndexError as error:
-            raise IndexError(
-                f"Token id {int(ids[(ids < 0) | (ids >= known)][0])} is outside the model's 0 to {known - 1}. Map it "
-                "to a known id, or train with a larger `n_tokens`."
-            ) from error
+        return embed(self.embedding, fill_padding(x, lens)[:, 0].long()).mT
 
 # %% ../../nbs/nn/models.ipynb #1ac9c4ea
 _PACKING_COST = 64  # Of laying out the row, in steps

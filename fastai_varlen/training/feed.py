@@ -18,12 +18,13 @@ from fastai.torch_core import find_bs
 from fastcore.imports import noop
 from torch import Tensor, nn
 
-from ..batch.core import Carrier, Extent, Padded, TensorSteps, lens_as, plain
+from ..batch.core import Carrier, Extent, Padded, TensorSteps, known_on_host, lens_as, plain, remember_host
 from ..batch.dicts import DictBatch, move_dicts
 from ..items.missing import check_finite, keeps_nan
 from ..loaders.peek import with_lengths
 from ..loaders.planned import PlannedDL
 from ..loaders.sequence import SequenceDL
+from ..nn.late_checks import Check, postponed
 from ..nn.signature import asked_for, inner_model
 from ..tfms.collator import Collator
 from .forms import NAMED_FORMS, Form, ModelCall, first_carrier
@@ -81,6 +82,8 @@ class Feeding:
         self._inputs: dict[int, Padded] = {}
         self._lead: Carrier | None = None  # The batch's first ragged input
         self._detour = ExitStack()
+        self._checks: list[Check] = []  # That the model has put off
+        self._targets: tuple = ()  # As the loader gave them
         self.padded_output: Extent | None = None  # The real steps of the latest output, if a form has padded it
 
     def adapt(self, learn: Learner, dl: TfmdDL) -> TfmdDL:
@@ -128,6 +131,7 @@ class Feeding:
         if asked and self._lead is None:
             _check_without_lens(learn, f"The model takes `{min(asked)}`")
         learn.xb, learn.yb = tuple(map(_data, learn.xb)), tuple(map(_data, learn.yb))
+        self._targets = learn.yb
         needs_lens, mixed = bool(self._inputs and (asked or form.needs_lens or chosen.needs_lens)), False
         if learn.training and (mixer := find_callback(learn, MixHandler)):
             prepare_mixing(learn, mixer, next(iter(self._inputs.values())) if needs_lens else None)
@@ -143,9 +147,10 @@ class Feeding:
             fields[at] = self._inputs[at] = type(now)((plain(now.data), lens_as(now.lens)))
         self._lead, dict_targets = first_carrier(fields), any(isinstance(y, DictBatch) for y in learn.yb)
         forward, describe = partial(getattr(model, _entry_of(model)), **kwargs), partial(_describe, learn)
-        output, self.padded_output = form.run(
-            fields, ModelCall(model, forward, describe, partial(self.per_step, learn), dict_targets)
-        )
+        with postponed(self._checks):
+            output, self.padded_output = form.run(
+                fields, ModelCall(model, forward, describe, partial(self.per_step, learn), dict_targets)
+            )
         return output
 
     def after_pred(self, learn: Learner) -> None:
@@ -163,26 +168,30 @@ class Feeding:
                 f"The output should be `(bs, {extent.widths[0]}, classes)`, and is {tuple(learn.pred.shape)}. If the "
                 "model strides, give it a method `out_lens(lens)`."
             )
+        for now, given in zip(learn.yb, self._targets):  # fastai has cast them since
+            if isinstance(now, Tensor) and isinstance(given, Tensor) and now.is_set_to(given):
+                remember_host(now, known_on_host(given))
         lens = lens_as(extent.lens, device=learn.pred.device)
         learn.pred = learn.loss_func.with_lens(learn.pred, lens, extent.side, partial(_describe, learn))
 
     def check_result(self, learn: Learner) -> None:
-        "If the loss or the prediction is NaN because an item is, raise an error that names the item."
+        "Run the checks that were put off. If the loss or the prediction is NaN because an item is, name the item."
         result = learn.loss if learn.yb else learn.pred
-        if not self._inputs or not isinstance(result, Tensor) or not plain(result).isnan().any():
-            return
+        has_nan = self._inputs and isinstance(result, Tensor) and plain(result).isnan().any()
         try:
-            for at, x in self._inputs.items():
+            for check in self._checks:
+                check()
+            for at, x in self._inputs.items() if has_nan else ():
                 if isinstance(x.data, Tensor) and not keeps_nan(learn.dls.train, at):
                     check_finite(x, partial(_describe, learn))
-        except ValueError:
+        except (ValueError, IndexError):
             learn.model.zero_grad()  # the next fit would add to these gradients
             raise
 
     def release(self) -> None:
         "Let go of the model and of the batch."
         self._detour.close()
-        self._inputs, self._lead = {}, None
+        self._inputs, self._lead, self._checks, self._targets = {}, None, [], ()
 
 # %% ../../nbs/training/feed.ipynb #836b21d9
 def _entry_of(model: nn.Module) -> str:
