@@ -92,7 +92,11 @@ def _pair_defaults(dls: RankingDataLoaders, model: nn.Module) -> dict[str, Any]:
 def _history_defaults(dls: RankingDataLoaders, model: nn.Module) -> dict[str, Any]:
     if "lens" not in asked_for(model):
         raise TypeError(f"A next-item model needs `forward(history, items, lens)`, which {type(model).__name__} lacks.")
-    defaults = {"loss_func": NextItemLoss(), "metrics": [HitAtK(), NDCGAtK()], "wd": 0.1}
+    defaults = {
+        "loss_func": NextItemLoss(),
+        "metrics": [HitAtK(), NDCGAtK()],
+        "wd": min(15 / max(len(dls.train), 1), 0.2),
+    }
     if sum(weights.numel() for weights in model.parameters()) > _LARGE_MODEL:
         # fastai's Adam makes several temporary copies of the table of items at each step
         defaults["opt_func"] = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True, betas=(0.9, 0.99), eps=1e-5)

@@ -25,7 +25,7 @@ from .sampler import NegativeSampler
 from ..loaders.epoch_plans import Batches
 from ..loaders.lineage import caller
 from ..planning.plan import Plan
-from ..planning.select import draw_evenly
+from ..planning.select import as_weights, draw_evenly
 
 # %% auto #0
 __all__ = ['NegSampleDL', 'UserDL']
@@ -41,18 +41,16 @@ def sampler_for(data: Interactions, dist: str, alpha: float) -> NegativeSampler:
 
 def weights_of(data: Interactions, wgts: ArrayLike) -> NDArray[np.float64]:
     "The weight of each interaction, from one for each row of the table."
-    column = pd.Series(
+    if data.rows is None:
+        raise ValueError("`wgts` has a number for each row of a table, and these interactions were not read from one.")
+    table = pd.Series(
         wgts.cpu() if isinstance(wgts, torch.Tensor) else wgts, name=getattr(wgts, "name", None) or "wgts"
     )
-    if data.rows is None or len(column) != (data.table_len or len(column)):
-        raise ValueError(f"`wgts` needs a number for each of the table's {data.table_len} rows, and has {len(column)}.")
-    column = column.iloc[data.rows]
-    weights = read_numbers(column, "Give each row a number")
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
-        at = int(bad.argmax())
-        raise ValueError(
-            f"`wgts` is {weights[at]} in row {column.index[at]}, {data.describe(at)}. Give a finite number, 0 or more."
-        )
+    if len(table) != (data.table_len or len(table)):
+        raise ValueError(f"`wgts` needs a number for each of the table's {data.table_len} rows, and has {len(table)}.")
+    column = table.iloc[data.rows]
+    numbers = read_numbers(column, "Give each row a number")
+    weights = as_weights(numbers, describe=lambda at: f"row {column.index[at]}, {data.describe(at)}")
     if not weights.any():
         raise ValueError("`wgts` is 0 in every training row, so there is nothing to train on.")
     return weights / weights.max()
@@ -62,10 +60,10 @@ class NegSampleDL(InteractionDL):
     "A row for each interaction: the user, the item, and `n_neg` items that the user has not seen."
 
     n_inp = 2
-    per_dataset = ("wgts",)
+    per_dataset = prepared_from = ("wgts",)
     n_candidates: int | None = None
     wgts: ArrayLike | None = None
-    weights: NDArray[np.float64] | None = None  # Of each interaction of the dataset
+    _weights: NDArray[np.float64] | None = None  # Of each interaction of the dataset
 
     def __init__(
         self,
@@ -110,13 +108,13 @@ class NegSampleDL(InteractionDL):
         self.data = self.dataset.source
         self.sampler = self.once((self.dist, self.alpha), lambda: sampler_for(self.data, self.dist, self.alpha))
         self.sampler.check(np.flatnonzero(self.data.counts))
-        self.weights = None if self.wgts is None else weights_of(self.data, self.wgts)
+        self._weights = None if self.wgts is None else weights_of(self.data, self.wgts)
 
     def plan(self, epoch: int) -> Batches:
-        if self.weights is None or not self.shuffle:
+        if self._weights is None or not self.shuffle:
             return super().plan(epoch)
         rng, size = self.random(epoch), self.items_per_batch
-        order = rng.permutation(draw_evenly(np.arange(self.n), self.weights[: self.n], rng))
+        order = rng.permutation(draw_evenly(np.arange(self.n), self._weights[: self.n], rng))
         return self.cut(order[self.n % size if self.drop_last and self.n > size else 0 :])
 
     def before_iter(self) -> None:
@@ -138,7 +136,7 @@ class NegSampleDL(InteractionDL):
 
     def fetch(self, idxs: Ints) -> Batch:
         catalog, users, positives = self.data.catalog, self.data.user_codes[idxs], self.data.item_codes[idxs]
-        has_repeats = self.weights is not None and (self.scope.keys != idxs).any()  # each turn has its own negatives
+        has_repeats = self._weights is not None and (self.scope.keys != idxs).any()  # each turn has its own negatives
         negatives = self.negatives[idxs] if self.ahead and not has_repeats else self._draw(users)
         if self.pairwise:
             return catalog.user_field(users), catalog.item_field(positives), catalog.item_field(negatives)

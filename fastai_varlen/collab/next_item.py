@@ -31,6 +31,7 @@ class NextItemDL(InteractionDL):
 
     n_inp = 2
     per_dataset = ("wgts",)
+    prepared_from = ("wgts", "n_neg", "dist", "alpha")
     headings = ("next",)
 
     def __init__(

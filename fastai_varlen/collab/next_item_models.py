@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..base.checks import check_count
@@ -25,6 +26,7 @@ __all__ = ['NextItemModel', 'NextItemTransformer', 'NextItemGRU']
 
 # %% ../../nbs/collab/next_item_models.ipynb #04685cc4
 _CALL_COST = 200  # Of scoring one group of rows on a CPU, in steps
+_STATE_SIZE = 2.0  # The fixed length of the body's output. A learnt one would undo the weight decay of the items
 
 
 class ItemVectors(Factors):
@@ -35,6 +37,7 @@ class ItemVectors(Factors):
 
     def __init__(self, catalog: Catalog, n_factors: int):
         super().__init__(len(catalog.items), n_factors, features := catalog.item_features)
+        nn.init.normal_(self.own.weight, std=0.1)
         if features is not None:
             self.register_buffer("feature_cats", torch.tensor(features.cats), persistent=False)
             self.register_buffer("feature_conts", torch.tensor(features.conts), persistent=False)
@@ -60,7 +63,7 @@ def _scores_of_steps(states: Tensor, candidates: Tensor, layout: Layout) -> Tens
 
 # %% ../../nbs/collab/next_item_models.ipynb #6d41e5d9
 class NextItemModel(SelfPacking):
-    "A causal `body` over the items' vectors. A score is the dot product of its output and the same vectors."
+    "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class NextItemModel(SelfPacking):
         check_count("n_factors", n_factors)
         self.items = ItemVectors(catalog, n_factors)
         self.stem = nn.Sequential(nn.LayerNorm(n_factors), nn.Dropout(dropout))
-        self.body, self.norm = MaskedSequential(body), nn.LayerNorm(n_factors)
+        self.body = MaskedSequential(body)
 
     def can_pack(self) -> bool:
         return is_packable(self.body)
@@ -106,7 +109,8 @@ class NextItemModel(SelfPacking):
         else:
             steps, candidates = self.items.of(codes), self.items.every()
         states = self._states(self.stem(steps), real, pack)
-        states = self.norm(states if self.training else states[real.tensor(real.lens.cumsum() - 1)])
+        states = states if self.training else states[real.tensor(real.lens.cumsum() - 1)]
+        states = F.layer_norm(states, states.shape[1:]) * (_STATE_SIZE / states.shape[1] ** 0.5)
         if candidates.ndim == 2:
             return states @ candidates.T
         return _scores_of_steps(states, candidates, real) if self.training else (candidates @ states[..., None])[..., 0]

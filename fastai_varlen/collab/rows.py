@@ -23,6 +23,7 @@ from ..batch.core import Padded
 from ..batch.drawing import display_df
 from .catalog import Batch, Catalog, Field
 from .interactions import Interactions
+from ..loaders.epoch_plans import PlanCache
 from ..loaders.planned import PlannedDL
 
 # %% auto #0
@@ -121,7 +122,14 @@ class InteractionDL(PlannedDL):
     "The base of loaders that build each batch straight from `Interactions`."
 
     headings: tuple[str, ...] = ("positives", "negatives")  # Of a decoded row, after the user
+    prepared_from: tuple[str, ...] = ()  # Settings that `prepare_dataset` reads, and so runs again for
     in_memory = True
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in self.prepared_from and "dataset" in vars(self):
+            self.prepare_dataset()
+            self._plans = PlanCache()
 
     def prepare_dataset(self) -> None:
         if not isinstance(getattr(self.dataset, "catalog", None), Catalog):

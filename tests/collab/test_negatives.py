@@ -94,6 +94,8 @@ def test_an_epoch_takes_each_interaction_as_often_as_its_weight_asks():
     assert 30 < sum(one["x"] for one in epochs) < 70
     assert sorted(dl.new(shuffle=False).get_idxs()) == list(range(6))
     check_loader(dl.new(bs=8, drop_last=True, n_candidates=3))
+    dl.wgts = PLAYS.song == "z"
+    assert {song for _, (song,), _ in decoded(dl)} == {"z"}
 
 
 def test_an_interaction_that_comes_again_has_new_negatives():
@@ -110,8 +112,8 @@ def test_an_interaction_that_comes_again_has_new_negatives():
     [
         ([1, 2], "each of the table's 6 rows, and has 2"),
         ([1] * 7, "and has 7"),
-        ([1, 1, -1, 1, 1, 1], "-1.0 in row 2, user 'b' with song 'w'"),
-        ([1, 1, 1, np.nan, 1, 1], "nan in row 3"),
+        ([1, 1, -1, 1, 1, 1], "-1.0 for row 2, user 'b' with song 'w'"),
+        ([1, 1, 1, np.nan, 1, 1], "nan for row 3"),
         ([0] * 6, "0 in every training row"),
     ],
 )

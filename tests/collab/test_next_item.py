@@ -29,6 +29,7 @@ from fastai_varlen.all import (
 )
 from tests.collab.test_learner import ByCode
 from tests.collab.test_loaders import FILMS, decoded, watched
+from tests.collab.test_negatives import trained_on
 from tests.toys import quiet, run_python
 
 
@@ -204,6 +205,16 @@ class Recent(nn.Module):
 
     def forward(self, x, lens):
         return x + self.conv(x, lens)
+
+
+def test_a_next_item_learner_follows_later_changes_to_its_loaders():
+    learn = quiet(ranking_learner(dls := loaders(items=range(100, 140)), n_factors=4))
+    dls.train.bs, dls.train.n_neg = 9, 100
+    assert [(len(items), items.shape[1] > 100) for _, items, *_ in trained_on(learn)] == [
+        (9, True),
+        (9, True),
+        (8, True),
+    ]
 
 
 def test_a_body_of_your_own_trains():
