@@ -1729,6 +1729,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'fastai_varlen/collab/recommend.py')},
             'fastai_varlen.collab.rows': { 'fastai_varlen.collab.rows.InteractionDL': ( 'collab/rows.html#interactiondl',
                                                                                         'fastai_varlen/collab/rows.py'),
+                                           'fastai_varlen.collab.rows.InteractionDL.__setattr__': ( 'collab/rows.html#interactiondl.__setattr__',
+                                                                                                    'fastai_varlen/collab/rows.py'),
                                            'fastai_varlen.collab.rows.InteractionDL.decode_batch': ( 'collab/rows.html#interactiondl.decode_batch',
                                                                                                      'fastai_varlen/collab/rows.py'),
                                            'fastai_varlen.collab.rows.InteractionDL.describe': ( 'collab/rows.html#interactiondl.describe',
