@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import resource
 import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import matplotlib.pyplot as plt
@@ -46,10 +48,14 @@ def top_losses() -> None:
 
 def windows(**kwargs: float) -> None:
     with TemporaryDirectory() as folder:
-        for at in range(4):
-            soundfile.write(f"{folder}/{at}.wav", np.zeros(160_000), 16_000)
-        table = varlen.audio_windows(varlen.get_audio_files(folder), **kwargs).assign(label="a")
-        varlen.WindowDataLoaders.from_df(table, bs=2, num_workers=0, **kwargs).one_batch()
+        for at in range(10):
+            Path(folder, "ab"[at % 2]).mkdir(exist_ok=True)
+            soundfile.write(Path(folder, "ab"[at % 2], f"{at}.wav"), np.zeros(160_000), 16_000)
+        varlen.WindowDataLoaders.from_folder(folder, bs=8, num_workers=0, **kwargs).one_batch()
+
+
+def windows_of_arrays(window: int) -> None:
+    fit(loaders(1000, window=window))
 
 
 INPUTS: dict[str, Callable[[], object]] = {
@@ -64,11 +70,14 @@ INPUTS: dict[str, Callable[[], object]] = {
     "A token id of 10⁹: `fit`": partial(token, 10**9),
     "`plot_top_losses` of 41 items, one as long as the budget of 100,000": top_losses,
     "Windows with `secs=1e9`": partial(windows, secs=1e9),
+    "Windows with `secs=86_400`, on recordings of 10 s": partial(windows, secs=86_400),
+    "Arrays with `window=10**9`: `fit`": partial(windows_of_arrays, 10**9),
     "Windows with `hop_secs=1e-9`": partial(windows, secs=1, hop_secs=1e-9),
 }
 
 
 def attempt(name: str) -> dict[str, str]:
+    resource.setrlimit(resource.RLIMIT_CPU, (30, 30))  # an input that runs away ends the benchmark
     warnings.simplefilter("ignore")
     plt.switch_backend("Agg")
     start, outcome = time.process_time(), "Runs"

@@ -1,16 +1,37 @@
 """Plots show the user's text as written, and tell inputs from targets."""
 
+from functools import partial
+from pathlib import Path
+
 import IPython.display
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
+import soundfile
 import torch
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock, RegressionBlock
 from fastai.interpret import Interpretation
 from fastai.losses import CrossEntropyLossFlat
 from matplotlib.text import Text
 
-from fastai_varlen.all import DictBlock, SeqBlock, SeqDataLoaders, TensorSeq, VarLenCallback, seq_learner
+from fastai_varlen.all import (
+    AudioDataLoaders,
+    DictBlock,
+    HistoryDataLoaders,
+    RankingDataLoaders,
+    SeqBlock,
+    SeqDataLoaders,
+    TensorSeq,
+    VarLenCallback,
+    WindowDataLoaders,
+    predict_recordings,
+    ranking_learner,
+    seq_learner,
+    show_scores,
+    show_windows,
+)
+from fastai_varlen.batch.drawing import draw_tokens
 from tests.toys import LENGTHS, Peak, flat, quiet, toy_learner
 
 AWKWARD = ["$5-$10", "$x^$", "_other"]
@@ -21,7 +42,7 @@ def shown_as_written(labels=AWKWARD):
     texts = []
     for figure in map(plt.figure, plt.get_fignums()):
         figure.canvas.draw()
-        texts += figure.findobj(Text)
+        texts += [text for text in figure.findobj(Text) if text.get_visible()]
     plt.close("all")
     assert not [text for text in texts if text.get_parse_math() and any(one in text.get_text() for one in labels[:2])]
     return {label for label in labels for text in texts if label in text.get_text()}
@@ -93,3 +114,44 @@ def test_a_long_item_is_thinned_and_keeps_its_peaks():
     (line,) = TensorSeq(x).show().lines
     assert len(line.get_xdata()) <= 4000 and (line.get_ydata().max(), line.get_ydata().min()) == (9, -4)
     assert line.get_xdata()[line.get_ydata().argmax()] == pytest.approx(777_777, abs=600)
+
+
+def test_tokens_categories_and_static_values_are_shown_as_written():
+    rows = [(n, step, step / 9, awkward(step), awkward(n), "ab"[n % 2]) for n in range(3, 13) for step in range(n)]
+    table = pd.DataFrame(rows, columns=["id", "time", "value", "$x^$", "site", "y"])
+    columns = {"static_cols": "site", "cat_cols": ["$x^$", "site"]}
+    SeqDataLoaders.from_df(table, id_col="id", y_col="y", time_col="time", bs=4, seed=0, **columns).show_batch(max_n=3)
+    assert shown_as_written() == set(AWKWARD)
+    draw_tokens(AWKWARD, plt.subplots()[1])
+    assert shown_as_written() == set(AWKWARD)
+
+
+@pytest.mark.parametrize("loaders", [partial(WindowDataLoaders.from_folder, secs=0.25), AudioDataLoaders.from_folder])
+def test_the_labels_and_names_of_recordings_are_shown_as_written(loaders):
+    for at in range(9):
+        Path("audio", awkward(at)).mkdir(parents=True, exist_ok=True)
+        soundfile.write(file := f"audio/{awkward(at)}/{at} $x^$.wav", np.sin(np.arange(900.0)) / 2, 2000)
+    learn = quiet(seq_learner(loaders("audio", bs=3, seed=0, valid_pct=0.34), config={"channels": (2,)}))
+    learn.show_results(max_n=2)
+    Interpretation.from_learner(learn).plot_top_losses(2)
+    show_windows(file, 0.25, ctx=plt.subplots()[1])
+    if isinstance(learn.dls, WindowDataLoaders):
+        spans = pd.DataFrame({"label": ["$5-$10"], "start_secs": [0.0], "end_secs": [0.1]})
+        show_scores(predict_recordings(learn, file, agg=None), spans=spans)
+        assert shown_as_written() == set(AWKWARD)
+    else:
+        assert "$x^$" in shown_as_written()
+
+
+def test_the_ids_of_a_recommender_are_shown_as_written(monkeypatch):
+    monkeypatch.setattr(IPython.display, "display", (tables := []).append)
+    clicks = pd.DataFrame(
+        [(user, f"$5-${(user + at) % 7}", at) for user in range(9) for at in range(5)], columns=["user", "item", "time"]
+    )
+    for dls in (
+        RankingDataLoaders.from_df(clicks, seed=0, bs=8),
+        HistoryDataLoaders.from_df(clicks, time_col="time", bs=4),
+    ):
+        dls.show_batch()
+        quiet(ranking_learner(dls, n_factors=4)).show_results()
+    assert len(tables) == 4 and all("$5-$" in table.data and "mathjax_ignore" in table.data for table in tables)

@@ -115,6 +115,31 @@ def whole_recordings():
     return varlen.seq_learner(dls, config=SMALL["cnn"]), Path("audio/a/0.wav")
 
 
+def clips():
+    augmentations = [varlen.AddNoise(10), varlen.Gain(3), varlen.TimeShift(0.05)]
+    spec = recordings()
+    dls = varlen.AudioDataLoaders.from_folder(
+        "audio", sr=2000, valid_pct=0.34, bs=2, seed=0, batch_tfms=[*augmentations, spec]
+    )
+    return varlen.seq_learner(dls, config=SMALL["cnn"]), Path("audio/a/0.wav")
+
+
+def with_static(model):
+    static = pd.DataFrame({"age": LENGTHS, "site": YS})
+    return varlen.seq_learner(arrays(static=static), model, config=SMALL.get(model)), (XS[0], static.iloc[0])
+
+
+def stream(ys=YS, **kwargs):
+    pairs = list(zip(XS, ys))
+    dls = varlen.SeqDataLoaders.from_stream(pairs[:8], pairs[8:], n_batches=2, bs=4, seed=0, **kwargs)
+    return varlen.seq_learner(dls, config=SMALL["cnn"]), XS[1]
+
+
+def histories(model=None, **kwargs):
+    dls = varlen.HistoryDataLoaders.from_df(CLICKS, time_col="time", bs=4, seed=0, **kwargs)
+    return varlen.ranking_learner(dls, model, n_factors=8), None
+
+
 def ranking(**kwargs):
     return varlen.ranking_learner(varlen.RankingDataLoaders.from_df(CLICKS, seed=0, bs=16, **kwargs), n_factors=4), None
 
@@ -135,12 +160,24 @@ LEARNERS = {
     "ctc": partial(built_in, "rnn", "transcripts", metrics=varlen.TokenErrorRate()),
     "augmented": augmented,
     **{form: partial(in_form, form) for form in ("jagged", "packed", "flat")},
+    "cropped tagger": partial(built_in, task="tags", loaders={"pad": varlen.PadBatch(max_len=8), "budget": 40}),
+    "resized tagger": partial(built_in, task="tags", loaders={"pad": varlen.Interpolate(8)}),
+    "sliding windows": partial(built_in, loaders={"window": 32}),
+    "scaled by item": partial(built_in, normalize="item"),
+    "rocket": partial(built_in, "rocket"),
+    "static values": partial(with_static, "cnn"),
+    "stream": stream,
+    "stream of tags": partial(stream, TAGS, pad=varlen.PadBatch(max_len=8)),
     "dicts": dicts,
+    "dicts, regrouped": partial(dicts, pack=True, form="dict"),
     "stock loader": stock_loader,
     "windows": windows,
     "spectrograms in the batch": partial(windows, in_batch=True),
     "whole recordings": whole_recordings,
+    "clips": clips,
     "ranking": ranking,
+    "ranking by histories": histories,
+    "ranking by histories, sampled": partial(histories, "transformer", n_neg=3, val_n_neg=3),
     "pointwise ranking": partial(ranking, mode="pointwise", val_n_neg=3),
     "loose histories": loose_histories,
 }
