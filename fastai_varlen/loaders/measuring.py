@@ -161,6 +161,13 @@ class MeasuredDL(SequenceDL):
                 distinct[part] = lens
         return distinct
 
+    def parts_are_at_hand(self) -> bool:
+        "Does `part_lens` load no item, or only those that had to be loaded for their lengths anyway?"
+        parts = self.padded_parts()
+        if self._memo.get(("scanned", self.n)) or self._given_parts(parts):
+            return True
+        return all(self._column_lens(part, shaper) is not None for part, shaper in parts.items())
+
     def part_widths(self) -> list[Ints]:
         "As `field_widths`, for each of `part_lens`."
         parts, inputs = self.padded_parts(), self.input_shapers()

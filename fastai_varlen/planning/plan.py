@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..base.checks import Ints, as_lens, check_choice, check_count
 from .limits import Limit, Mixer, PackedBudget, PaddedBudget, SizeLimit
 from .order import shuffle_cells, sort_by_cost
-from .select import GOLDEN_STEP, draw_evenly, kept_items
+from .select import GOLDEN_STEP, as_weights, draw_evenly, kept_items
 from .shapes import group_by_shape
 from .table import CostFunc, LengthTable, item_costs
 
@@ -260,13 +260,15 @@ def plan_batches(
     seed: int = 0,
     epoch: int = 0,
     cost: CostFunc | None = None,  # Rising cost of one item at each width; the budget then bounds its sum
+    min_bs: int = 1,  # The fewest items in a batch, even if that exceeds the `budget`
+    wgts: ArrayLike | None = None,  # How often to draw each item, in proportion; `None` takes each once
 ) -> Plan:
     "The batches of one epoch, the costliest first."
     warn_unused_bs(bs, budget)
     check_count("epoch", epoch, least=0)
-    batching, costs = Batching(bs, budget, max_bs, shuffle, mix, drop_last), _checked_costs(lens, cost)
+    batching, costs = Batching(bs, budget, max_bs, shuffle, mix, drop_last, min_bs=min_bs), _checked_costs(lens, cost)
     batching.warn_over_budget(costs)
-    return batching.plan(costs, resolve_seed(seed), epoch)
+    return batching.plan(costs, resolve_seed(seed), epoch, None if wgts is None else as_weights(wgts, len(costs)))
 
 # %% ../../nbs/planning/plan.ipynb #747da4df
 def _checked_costs(lens: ArrayLike, cost: CostFunc | None) -> NDArray:
@@ -278,6 +280,8 @@ def _checked_costs(lens: ArrayLike, cost: CostFunc | None) -> NDArray:
 # %% ../../nbs/planning/plan.ipynb #136660ac
 class BucketSampler:
     "`plan_batches` as the `batch_sampler` of a torch `DataLoader`."
+
+    _wgts: NDArray | None = None
 
     def __init__(
         self,
@@ -292,17 +296,20 @@ class BucketSampler:
         drop_last: bool = False,  # Leave out enough items to make every batch full?
         epoch: int = 0,  # The epoch to start at
         cost: CostFunc | None = None,  # As in `plan_batches`; `pad.widths` counts a transform's rounding
+        min_bs: int = 1,  # The fewest items in a batch, even if that exceeds the `budget`
+        wgts: ArrayLike | None = None,  # How often to draw each item, in proportion; `None` takes each once
     ):
         warn_unused_bs(bs, budget)
-        self._batching = Batching(bs, budget, max_bs, shuffle, mix, drop_last)
+        self._batching = Batching(bs, budget, max_bs, shuffle, mix, drop_last, min_bs=min_bs)
         self._costs, self.seed = _checked_costs(lens, cost), resolve_seed(seed)
+        self._wgts = None if wgts is None else as_weights(wgts, len(self._costs))
         self._batching.warn_over_budget(self._costs)
         self.set_epoch(epoch)
 
     def set_epoch(self, epoch: int) -> None:
         "Choose the epoch of the next pass. Without a call, each whole pass moves on to the next epoch."
         check_count("epoch", epoch, least=0)
-        self.epoch, self._plan = epoch, self._batching.plan(self._costs, self.seed, epoch)
+        self.epoch, self._plan = epoch, self._batching.plan(self._costs, self.seed, epoch, self._wgts)
 
     def __len__(self) -> int:
         return len(self._plan)
