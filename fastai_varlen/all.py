@@ -62,6 +62,7 @@ from .loaders.bucket import BucketDL
 from .loaders.normalize import MaskedStats, SeqNormalize
 from .loaders.planned import PlannedDL
 from .loaders.sequence import SequenceDL
+from .loaders.stream import StreamDL
 from .nn.attention import MaskedAttention
 from .nn.by_length import ByLength
 from .nn.ctc import CTCLoss

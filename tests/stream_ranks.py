@@ -14,8 +14,7 @@ from fastai.torch_core import rank_distrib, set_seed
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastai_varlen.all import SeqDataLoaders, seq_learner
-from fastai_varlen.loaders.stream import StreamDL
+from fastai_varlen.all import SeqDataLoaders, StreamDL, seq_learner
 
 N = 96
 

@@ -130,6 +130,7 @@ class AudioDataLoaders(RecordingDataLoaders):
         splits = [np.flatnonzero(sets == one).tolist() for one in range(n_sets)]
         if not splits[0]:
             raise ValueError("The training set has no recordings. Check `valid_col` or `fold_col`.")
+        kwargs["wgts"] = corpus.weights(kwargs.get("wgts"), np.array(splits[0]))
         parts = [ColReader("path")], (block, y_block), (item_tfms, batch_tfms)
         dls = cls._of_items(items, splits, *parts, path, bs=bs, seed=seed, **kwargs)
         dls.skipped = corpus.skipped

@@ -35,6 +35,8 @@ from ..datablock.splits import Splitter, one_way_to_split, run_splitter, set_of_
 from ..datablock.splitters import split_groups
 from ..datablock.step_targets import sorted_labels
 from ..datablock.targets import Block, as_block, takes_label_sets, target_kind
+from ..loaders.weights import Weights
+from ..planning.select import as_weights
 
 # %% auto #0
 __all__ = ['Corpus', 'RecordingDataLoaders']
@@ -128,6 +130,17 @@ class Corpus:
             sets[train] = split_groups([groups[at] for at in train], [labels[at] for at in train], 0, share, seed)
         return sets, 3 if test_pct else 2
 
+    def weights(self, wgts: Weights | str | None, owners: Ints) -> Weights | None:
+        "For items of those recordings, from a column or from a weight for each row. A function is for the items."
+        if wgts is None or callable(wgts):
+            return wgts
+        given = find_column(self.df, wgts, "wgts") if isinstance(wgts, str) else wgts
+        weights = as_weights(given, len(self.df), "row {}".format)
+        for one in self.recordings:
+            if len(found := set(weights[one.rows].tolist())) > 1:
+                raise ValueError(f"`wgts` gives {one.path} several weights: {sorted(found)}. Give all its rows one.")
+        return weights[[one.position for one in self.recordings]][owners]
+
     def other_columns(self, owners: Ints, rows_of_each: Callable[[], Sequence[list[int]]]) -> dict[Hashable, Any]:
         "The table's other columns, for items of those recordings. `rows_of_each` gives the rows that label each item."
         read = (self.columns.get(key) for key in ("fn_col", "label_col", "start_col", "end_col"))
@@ -183,6 +196,8 @@ class RecordingDataLoaders(DataLoaders):
             kwargs["splitter"] = lambda rows: run_splitter(
                 splitter, [top / name for name in rows["path"]], kwargs["seed"]
             )
+        if callable(weigh := kwargs.get("wgts")):
+            kwargs["wgts"] = list(map(weigh, files))
         dls = cls.from_df(table, top, **kwargs)
         dls.skipped = {**dls.skipped, **dict.fromkeys(others, "its extension is of no audio format")}
         return dls

@@ -177,7 +177,7 @@ class WindowDataLoaders(RecordingDataLoaders):
         if not len(rows[0]):
             raise ValueError("The training set has no windows. Check `valid_col` and the labels.")
         table, ends = table.iloc[np.concatenate(rows)].reset_index(drop=True), np.cumsum([0, *map(len, rows)]).tolist()
-        table.attrs["labelled"] = True
+        table.attrs["labelled"], kwargs["wgts"] = True, corpus.weights(kwargs.get("wgts"), owners[rows[0]])
         parts = list(map(slice, ends, ends[1:])), list[Transform](), (block, y_block), (item_tfms, batch_tfms)
         dls = cls._of_items(table, *parts, path, bs=bs, seed=seed, **kwargs)
         dls.skipped = corpus.skipped

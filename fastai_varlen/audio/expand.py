@@ -9,14 +9,18 @@ import numpy as np
 import pandas as pd
 from fastai.data.core import Datasets, TfmdLists
 from fasttransform import Pipeline, Transform, compose_tfms
+from numpy.typing import NDArray
 
 from .paths import FilePath
 from .source import LoadWindow
 from .windows import boxed, is_windows, survey, window_table
 from ..items.datasets import raw_items
+from ..items.sources import part_for_split
+from ..loaders.weights import Weights
+from ..planning.select import as_weights
 
 # %% auto #0
-__all__ = ['as_window_dataset']
+__all__ = ['as_window_dataset', 'window_weights']
 
 # %% ../../nbs/audio/expand.ipynb #9aa58dff
 class GetRecording(Transform):
@@ -75,3 +79,19 @@ def as_window_dataset(dataset: Datasets, on_error: str | None = None) -> Dataset
         tfms = [tfm for tfm in field.tfms.fs if not isinstance(tfm, GetRecording)]
         fields.append(_on(table, field, [GetRecording(), *tfms], [pd.Series, *field.types[-len(tfms) - 1 :]]))
     return Datasets(tls=fields, n_inp=dataset.n_inp)
+
+# %% ../../nbs/audio/expand.ipynb #7fe28d4d
+def window_weights(
+    wgts: Weights,  # For each item of the source or of `dataset`, or a function of an item
+    dataset: Datasets,
+    windows: Datasets,  # What `as_window_dataset` made of it
+    from_source: bool,  # May `wgts` be for the whole source?
+) -> NDArray:
+    "The weight of each window, which is that of the item that it was cut from."
+    items = raw_items(dataset)
+    given = [wgts(items[at]) for at in range(len(dataset))] if callable(wgts) else wgts
+    weights = part_for_split(as_weights(given), dataset, from_source, "wgts", "for each training item")
+    if windows is dataset or is_windows(items[0]):
+        return weights
+    get_path = windows.tls[0].tfms.fs[0]
+    return windows.items["path"].map({get_path(items[at]): weight for at, weight in enumerate(weights)}).to_numpy(float)

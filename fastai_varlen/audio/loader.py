@@ -21,7 +21,7 @@ from torch import Tensor
 
 from .cache import Cache, WindowCache, as_cache
 from .core import TensorAudio
-from .expand import as_window_dataset, window_source
+from .expand import as_window_dataset, window_source, window_weights
 from .files import read_header
 from .mel import MelSpec
 from .paths import AudioFileError
@@ -33,10 +33,11 @@ from ..base.scope import item_uniforms, scan
 from ..batch.core import Padded, plain
 from ..items.sources import lens_after
 from ..loaders.epoch_plans import Batches
-from ..loaders.lineage import caller
+from ..loaders.lineage import Lineage, caller
 from ..loaders.sequence import SequenceDL
+from ..loaders.weights import Weights
 from ..planning.plan import Plan
-from ..planning.select import balance_weights, draw_evenly
+from ..planning.select import as_weights, balance_weights, draw_evenly
 from ..tfms.router import ShapeFields
 
 # %% auto #0
@@ -73,6 +74,18 @@ def _classes(dl: WindowDL) -> tuple[Ints, NDArray]:
         return kinds, np.stack([y > 0 if y.ndim else np.arange(len(vocab)) == y for y in targets])
 
     return dl.once("classes", work)
+
+
+def _selected(dl: WindowDL, epoch: int) -> Ints:
+    "The windows of a training epoch: capped for each recording, and then drawn by class and by weight."
+    order = np.arange(dl.n)
+    if dl.max_per_file:
+        order = order[dl.index.in_turn(dl.max_per_file, epoch, dl.random())[: dl.n]]
+    weights = None if dl.wgts is None else as_weights(dl.wgts, len(dl.dataset), dl.describe)[order]
+    if dl.balance:
+        kinds, classes = _classes(dl)
+        weights = balance_weights(kinds[order], classes, weights=weights)
+    return order if weights is None else draw_evenly(order, weights, dl.random(epoch, 1))
 
 
 def _read_windows(dl: WindowDL, idxs: Ints, shifts: NDArray | None = None) -> list[Loaded]:
@@ -134,7 +147,8 @@ def _measure_levels(dl: WindowDL) -> None:
 class WindowDL(SequenceDL):
     "A loader of the windows of recordings."
 
-    per_dataset = ("cache",)
+    per_dataset = ("cache", "wgts")
+    wgts: NDArray | None = None  # Of each window
     ever_moves = False
     wave_tfms: tuple[Transform, ...] = ()  # The transforms that run before the spectrogram
 
@@ -147,6 +161,7 @@ class WindowDL(SequenceDL):
         random_offsets: bool = False,  # In training, move each window by up to half a hop, anew every epoch?
         max_per_file: int | None = None,  # In training, the most windows of one recording in an epoch
         balance: bool = False,  # In training, draw every class equally often?
+        wgts: Weights | None = None,  # In training, how often to draw each item's windows, or a function of the item
         on_error: str | None = None,  # For a file that fails while it is read; `None` follows the block
         **kwargs: Any,  # For `SequenceDL`: `seed`, `with_lens`, `num_workers` and so on
     ):
@@ -155,7 +170,10 @@ class WindowDL(SequenceDL):
             check_count("max_per_file", max_per_file)
         self.cache, self.random_offsets = as_cache(cache), random_offsets
         self.max_per_file, self.balance, self.on_error = max_per_file, balance, on_error
-        super().__init__(as_window_dataset(dataset, on_error), bs, **kwargs)
+        windows = as_window_dataset(dataset, on_error)
+        if wgts is not None and dataset.split_idx in (0, None):
+            self.wgts = window_weights(wgts, dataset, windows, Lineage.read(kwargs).from_source)
+        super().__init__(windows, bs, **kwargs)
 
     def prepare_dataset(self) -> None:
         self.source = window_source(self.dataset)
@@ -197,14 +215,9 @@ class WindowDL(SequenceDL):
         return self.source.first_stage() if self.wave_tfms else self.source
 
     def plan(self, epoch: int) -> Batches:
-        if not (self.shuffle and self.training and (self.balance or self.max_per_file)):
+        if not (self.shuffle and self.training and (self.balance or self.max_per_file or self.wgts is not None)):
             return super().plan(epoch)
-        order = np.arange(self.n)
-        if self.max_per_file:
-            order = order[self.index.in_turn(self.max_per_file, epoch, self.random())[: self.n]]
-        if self.balance:
-            kinds, classes = _classes(self)
-            order = draw_evenly(order, balance_weights(kinds[order], classes), self.random(epoch, 1))
+        order = _selected(self, epoch)
         spare = len(order) % self.bs if self.drop_last and len(order) > self.bs else 0
         return Plan.chunked(self.random(epoch).permutation(order)[spare:], self.bs)
 

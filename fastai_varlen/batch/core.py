@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Self
@@ -38,6 +38,17 @@ def plain(x: Tensor) -> Tensor:
     "`x` without its subclass, on which every operation costs microseconds."
     return x if type(x) is Tensor else x.as_subclass(Tensor)
 
+# %% ../../nbs/batch/core.ipynb #699029c1
+UNPADDED = (
+    "A stock loader does not pad, and fastai's `weighted_dataloaders` makes one. Call `dataloaders(source, wgts=wgts)` "
+    "instead, or give the loader `before_batch=PadBatch()`."
+)
+
+
+class _Unpadded(RuntimeError):
+    def __str__(self) -> str:  # fastai replaces the arguments of an error in collating
+        return f"{super().__str__()}\n{UNPADDED}"
+
 # %% ../../nbs/batch/core.ipynb #aee816d2
 class TensorSeq(TensorBase):
     "A sequence: `(time,)` or `(channels, time)`, or with time on the axis `time_dim`."
@@ -47,6 +58,15 @@ class TensorSeq(TensorBase):
     def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes:
         "Draw a line per channel, or an image if there are many."
         return draw_seq(plain(self), self.time_dim, ctx, **kwargs)
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        try:
+            return super().__torch_function__(func, types, args, kwargs)
+        except RuntimeError as error:
+            if func is torch.stack and "equal size" in str(error):
+                raise _Unpadded(*error.args) from None
+            raise
 
 # %% ../../nbs/batch/core.ipynb #4e7b4ec6
 class TensorSteps(TensorSeq):

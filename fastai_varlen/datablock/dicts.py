@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
-from fastai.data.block import TransformBlock
+from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import TfmdLists
 from matplotlib.axes import Axes
 from torch import Tensor
@@ -23,6 +23,7 @@ from .schema import model_dtype
 from ..items.datasets import describe_source
 from ..items.sources import LengthFunc, SeqSource
 from ..loaders.bucket import BucketDL
+from ..loaders.lineage import caller_named
 from ..tfms.dict_entries import as_tensor
 from ..tfms.dicts import PadDict, as_mapping, origin_of
 from ..tfms.router import ShapeFields
@@ -88,6 +89,8 @@ class ToDict(SeqSource):
         self.pad, self.length_func, self.draw = pad, length_func, draw
 
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
+        if caller_named(DataBlock, "weighted_dataloaders") is not None:
+            raise TypeError("`weighted_dataloaders` cannot batch dicts. Call `dataloaders(source, wgts=wgts)` instead.")
         if items is not None and len(train := getattr(items, "train", ())):
             first = load_named(lambda idx: self(train[idx]), 0, lambda idx: describe_source(train, idx))
             self.input_types = (Mapping, first.origin)

@@ -48,6 +48,7 @@ from ..items.missing import check_nan_choice
 from ..items.sequences import Sequences
 from ..items.sources import SeqSource, source_of
 from ..items.streams import is_stream
+from ..planning.select import as_weights
 from ..planning.windows import StepGrid
 from ..tfms.shaper import Shaper
 
@@ -116,6 +117,8 @@ class SeqDataLoaders(StreamDataLoaders):
         places = parts = [span.owners for span in spans]
         if cut := grid and SplitWindows.of(grid, spans):
             fields, places = in_windows(fields, cut.windows), cut.splits
+            if not (kwargs.get("wgts") is None or callable(kwargs["wgts"])):
+                kwargs["wgts"] = as_weights(kwargs["wgts"], len(inputs))[cut.windows.owners]
         made = assemble_loaders(fields, places, bs=bs, seed=seed, item_tfms=item_tfms, batch_tfms=batch_tfms, **kwargs)
         (source,) = x.block.type_tfms
         source.schema = replace(source.schema, target=target_kind(fields[-1].block))  # a block may decide it at set-up
@@ -157,6 +160,7 @@ class SeqDataLoaders(StreamDataLoaders):
         if missing_flags or (freq is not None and freq is not False):
             kwargs.setdefault("nan", "carry")
         group_cols, cat_cols = column_names(df, group_col, "group_col"), column_names(df, cat_cols, "cat_cols")
+        named = [name for name in (stratify, kwargs.get("wgts")) if isinstance(name, str)]
         table = describe_table(
             df,
             id_col=id_col,
@@ -165,7 +169,7 @@ class SeqDataLoaders(StreamDataLoaders):
             value_cols=value_cols,
             static_cols=static_cols,
             cat_cols=cat_cols,
-            not_values=[split_column(df, valid_col, splitter), *group_cols, *[stratify] * isinstance(stratify, str)],
+            not_values=[split_column(df, valid_col, splitter), *group_cols, *named],
             per_step=per_step,
             dim=time_axis(choose_pad(kwargs.get("pad"), kwargs.get("dim"), kwargs.get("before_batch"))),
             nan=kwargs.get("nan", "raise"),

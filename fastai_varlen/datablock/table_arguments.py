@@ -123,6 +123,8 @@ def array_arguments(
         found["cat_channels"] = dict(enumerate(categories, -len(categories)))
     if isinstance(stratify := given.get("stratify"), str):
         found["stratify"] = steps.constant(find_column(steps.df, stratify, "stratify").name, "stratify", _ONE_SPLIT)
+    if isinstance(wgts := given.get("wgts"), str):
+        found["wgts"] = steps.constant(find_column(steps.df, wgts, "wgts").name, "wgts", "An item has one weight.")
     for name in ("window", "hop", "gap"):
         if isinstance(length := given.get(name), str | timedelta | pd.DateOffset):
             if table.extras is None or table.extras.grid is None:

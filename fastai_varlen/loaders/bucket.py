@@ -23,7 +23,6 @@ from fastai_varlen.items.sources import (
     LengthFunc,
     lens_after,
 )
-from .epoch_plans import PlanCache
 from .leaning import warn_if_leaning
 from .measuring import MeasuredDL
 from .weights import Weights, item_weights, split_weights
@@ -125,11 +124,6 @@ class BucketDL(MeasuredDL):
         super()._keep_items(keep)
         if isinstance(self.wgts, np.ndarray):
             self.wgts = self.wgts[keep]
-
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name == "wgts":  # the cache of plans notices only simple settings
-            self._plans = PlanCache()
 
     @property
     def batching(self) -> Batching:

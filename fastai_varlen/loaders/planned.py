@@ -66,6 +66,11 @@ class PlannedDL(EpochDL):
             self.after_batch.setup(self)
             self.__dict__.pop("_types", None)  # a set-up that looked at batches saw only the transforms before it
 
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in self.per_dataset:  # these may be arrays, and the cache of plans notices only simple settings
+            self._plans = PlanCache()
+
     def as_dataset(self, source: Any) -> Any:
         "Hook: the items to batch, from what the user passed. Clones pass the result in again: leave that as it is."
         return source

@@ -30,26 +30,27 @@ def kept_items(n: int, n_dropped: int, seed: int, epoch: int) -> Ints:
 
 # %% ../../nbs/planning/select.ipynb #220ba888
 def balance_weights(
-    kinds: Ints,  # The kind of each window
+    kinds: Ints,  # The kind of each item
     classes: NDArray[np.bool_],  # `(kinds, classes)`
+    *,
+    weights: NDArray | None = None,  # Divide each class's share among its items; `None` divides it equally
 ) -> NDArray:
-    "Weights under which each class has an equal share to spread over its windows. No class at all counts as one."
+    "Weights under which each class has an equal share to spread over its items. No class at all counts as one."
     classes = np.column_stack([classes, ~classes.any(1)])
-    counts = np.bincount(kinds, minlength=len(classes)) @ classes
-    return (classes @ (1 / counts.clip(1)))[kinds]
+    totals = np.bincount(kinds, weights, minlength=len(classes)) @ classes
+    shares = (classes @ (1 / np.where(totals > 0, totals, 1)))[kinds]
+    return shares if weights is None else shares * weights
 
 # %% ../../nbs/planning/select.ipynb #b54c75bd
 def class_weights(
     classes: NDArray,  # A code for each item, or `(items, classes)` of flags
-    weights: NDArray | None = None,  # Divide each class's share; `None` divides it equally
+    weights: NDArray | None = None,
 ) -> NDArray:
     "As `balance_weights`, from each item's own class or labels."
+    if classes.ndim > 1:
+        return balance_weights(np.arange(len(classes)), classes, weights=weights)
     weights = np.ones(len(classes)) if weights is None else weights
-    if classes.ndim == 1:
-        return weights / np.bincount(classes, weights).clip(1e-300)[classes]
-    classes = np.column_stack([classes, ~classes.any(1)])
-    totals = weights @ classes
-    return weights * (classes @ np.divide(1, totals, out=np.zeros_like(totals), where=totals > 0))
+    return weights / np.bincount(classes, weights).clip(1e-300)[classes]
 
 # %% ../../nbs/planning/select.ipynb #6b27474b
 def as_weights(

@@ -63,7 +63,7 @@ class BatchReport:
         self.signal = None if self.labels is None or dl.n < 20 else length_signal(self.lens[idxs], self.labels)
 
     def trial(self, **changes: Any) -> BatchStats:
-        "The figures of a shuffling `BucketDL`, padded, with other `mix`, `bs`, `budget`, `max_bs` or `drop_last`."
+        "Figures of a shuffling `BucketDL`, padded, with another `mix`, `bs`, `budget`, `max_bs`, `drop_last` or `by`."
         batching = replace(self.dl.view(packed=False).batching, shuffle=True, **changes)
         return BatchStats.of(lambda epoch: self.dl.plan_with(batching, epoch), self.fields)
 
@@ -225,6 +225,21 @@ def _on_labels(report: BatchReport) -> Iterator[str]:
         )
 
 
+def _on_axes(report: BatchReport) -> Iterator[str]:
+    dl = report.dl
+    if dl.by == "shape" or report.computed or not report.is_bucketed or not dl.parts_are_at_hand():
+        return
+    if (table := dl.length_table("shape")).sides is None:
+        return
+
+    def waste(plan: Plan) -> float:
+        return 1 - table.costs[plan.flat()].sum() / table.padded_costs(plan.flat(), plan.bounds).sum()
+
+    now, better = waste(report.stats.plan), waste(dl.plan_with(replace(dl.batching, by="shape"), 0))
+    if better < now - 0.03:
+        yield f'Over every ragged axis and field, {now:.1%} is padding: `by="shape"` gives {better:.1%}.'
+
+
 def _on_shapes(report: BatchReport) -> Iterator[str]:
     if report.computed is None and (shapes := report.stats.shapes) > 32:
         yield f"Under `torch.compile` or cuDNN autotuning, `n_widths=8` spares most of the {shapes} shapes."
@@ -239,7 +254,7 @@ def _on_scales(report: BatchReport) -> Iterator[str]:
         )
 
 
-_ADVISERS = (_on_mixing, _on_limits, _on_labels, _on_scales, _on_shapes)
+_ADVISERS = (_on_axes, _on_mixing, _on_limits, _on_labels, _on_scales, _on_shapes)
 
 # %% ../../nbs/tools/report.ipynb #b2eb7dd8
 def batch_report(

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from ..base.checks import Ints
 from ..items.sources import lens_after
 from ..loaders.bucket import BucketDL
+from ..loaders.measuring import Part
 from ..planning.plan import Plan
 from ..planning.stats import batch_repeat
 from ..tfms.pad import Interpolate
@@ -35,10 +36,12 @@ class FieldSteps:
 
     @classmethod
     def of(cls, dl: BucketDL) -> list[FieldSteps]:
-        "One for each input field of `dl`."
-        fields = []
-        for at, shaper in dl.input_shapers().items():
-            lens = lens_after(dl.after_item.fs, dl.field_lens[at], 0 if dl.training else 1)
+        "One for each input field of `dl`, or for everything that it pads if it plans by shape."
+        fields, inputs = [], dl.input_shapers()
+        measured = dl.part_lens() if dl.by == "shape" else {Part(at): dl.field_lens[at] for at in inputs}
+        for part, lens in measured.items():
+            shaper = inputs.get(part.field) or dl.padded_parts()[part]
+            lens = lens_after(dl.after_item.fs if part.field in inputs else (), lens, 0 if dl.training else 1)
             kept = lens if shaper.max_len is None else np.minimum(lens, shaper.max_len)
             lens, kept, widths = (one.reshape(len(lens), -1) for one in (lens, kept, shaper.widths(lens)))
             fields.append(cls(lens, kept, widths, isinstance(shaper, Interpolate)))

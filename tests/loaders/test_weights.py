@@ -8,18 +8,24 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.block import CategoryBlock, DataBlock
-from fastai.data.transforms import IndexSplitter
+from fastai.data.transforms import FuncSplitter, IndexSplitter
 from fastai.learner import load_learner
 
 from fastai_varlen.all import (
+    AudioDataLoaders,
     BucketDL,
     BucketSampler,
+    DictBlock,
+    PadBatch,
     SeqBlock,
     SeqDataLoaders,
+    WindowBlock,
+    WindowDataLoaders,
     batch_report,
     padding_waste,
     seq_learner,
 )
+from tests.audio.sounds import write
 
 N = 120
 LENS = np.random.default_rng(0).integers(2, 60, N)
@@ -122,11 +128,56 @@ def test_weights_without_shuffling_are_reported():
         BucketDL(list(zip(XS, YS)), balance=True)
 
 
-def test_fastais_weighted_dataloaders_takes_our_blocks():
-    dls = block().weighted_dataloaders(range(N), WGTS, bs=10, num_workers=0)
+def test_fastais_weighted_dataloaders_works_with_a_padder_and_else_names_wgts():
+    dls = block().weighted_dataloaders(range(N), WGTS, bs=10, num_workers=0, before_batch=PadBatch())
     assert all(WGTS[idx] for idx in drawn(dls.train)) and sorted(drawn(dls.valid)) == list(VALID)
-    seq_learner(dls).fit(1)
+    for n_workers in (0, 1):
+        with pytest.raises(RuntimeError) as caught:
+            list(block().weighted_dataloaders(range(N), WGTS, bs=10, num_workers=n_workers).train)
+        assert "wgts=" in str(caught.value)
+    with pytest.raises(TypeError, match="wgts="):
+        DataBlock((DictBlock(pad_keys={"ids": 0}),)).weighted_dataloaders([{"ids": [1]}] * 4, [1] * 4)
 
 
 def test_the_sampler_for_plain_torch_draws_by_weight():
     assert Counter(sum(BucketSampler(LENS, 8, shuffle=True, wgts=WGTS), [])) == +Counter(dict(enumerate(WGTS)))
+
+
+def test_a_table_s_column_weighs_items_and_their_windows():
+    df = pd.concat(
+        pd.DataFrame({"id": idx, "v": [float(idx)] * 8, "y": "ab"[idx % 2], "w": idx % 3}) for idx in range(9)
+    )
+    for window, turns in (({}, 1), ({"window": 4, "hop": 4}, 2)):
+        dls = SeqDataLoaders.from_df(df, id_col="id", y_col="y", wgts="w", splits=(range(6), [6, 7, 8]), bs=2, **window)
+        assert Counter(drawn(dls.train)) == {1: turns, 2: 2 * turns, 4: turns, 5: 2 * turns}
+        assert dls.schema.channels == ("v",)
+
+
+@pytest.mark.filterwarnings("ignore:Skipping")
+def test_recordings_and_their_windows_are_drawn_by_weight(tmp_path):
+    files = [
+        write(tmp_path / "ab"[idx % 2] / f"{idx}.wav", np.full(200, float(idx)), 100, subtype="FLOAT")
+        for idx in range(9)
+    ]
+    (broken := tmp_path / "a" / "broken.wav").write_bytes(b"no audio")
+    df = pd.DataFrame({"file": [broken, *files], "y": ["a", *("ab" * 5)[:9]], "w": [9, *np.arange(9) % 3]})
+    df["held"], expected = df.index > 6, {1: 1, 2: 2, 4: 1, 5: 2}
+
+    def weigh(file):
+        return 9 if file == broken else int(file.stem) % 3
+
+    held = FuncSplitter(lambda file: file != broken and int(file.stem) > 5)
+    for factory, window, turns in ((AudioDataLoaders, {}, 1), (WindowDataLoaders, {"secs": 1, "hop_secs": 1}, 2)):
+        settings = {"bs": 2, "num_workers": 0, **window}
+        made = [factory.from_df(df, valid_col="held", wgts=wgts, **settings) for wgts in ("w", df.w.values)]
+        for dls in (*made, factory.from_folder(tmp_path, splitter=held, wgts=weigh, **settings)):
+            assert Counter(drawn(dls.train)) == {idx: n * turns for idx, n in expected.items()}
+            assert set(drawn(dls.valid)) == {6, 7, 8}
+    dblock = DataBlock((WindowBlock(1, 1), CategoryBlock), get_y=lambda file: file.parent.name, splitter=held)
+    for wgts in (df.w, weigh):
+        dls = dblock.dataloaders([broken, *files], bs=2, num_workers=0, wgts=wgts)
+        assert Counter(drawn(dls.train.new(bs=3))) == {idx: 2 * n for idx, n in expected.items()}
+    clips = AudioDataLoaders.from_df(
+        df.assign(y=["a", "b", *"a" * 8]), valid_col="held", balance=True, bs=2, num_workers=0
+    )
+    assert drawn(clips.train).count(0) == 3
