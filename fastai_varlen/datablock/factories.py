@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from fastai.data.core import TfmdDL
@@ -55,9 +55,9 @@ from ..tfms.shaper import Shaper
 # %% auto #0
 __all__ = ['SeqDataLoaders']
 
-# %% ../../nbs/datablock/factories.ipynb #ad39207b
-class SeqDataLoaders(StreamDataLoaders):
-    "`DataLoaders` for sequences in arrays, in a table or in a stream."
+# %% ../../nbs/datablock/factories.ipynb #da91d8d9
+class SchemaDataLoaders(StreamDataLoaders):
+    "Loaders that read later items as their training items were read, also after an export."
 
     table: LongTable | None = None  # After `from_df`, its `LongTable`
     item_ndim: int | None = None
@@ -71,6 +71,43 @@ class SeqDataLoaders(StreamDataLoaders):
     @property
     def _source(self) -> SeqSource | None:
         return next(map(source_of, field_lists(self.train_ds)), None)
+
+    def test_dl(
+        self,
+        test_items: Sequence | Sequences | pd.DataFrame,
+        rm_type_tfms: int | Sequence[int] | None = None,
+        with_labels: bool = False,
+        *,
+        static: Static | None = None,  # The items' static values, unless a table or pairs `(x, static)` give them
+        **kwargs: Any,
+    ) -> TfmdDL:
+        "A loader for a list or a stream of sequences. After `from_df` it takes a long table too, and has its `ids`."
+        if is_stream(test_items):
+            if self.grid is not None:
+                raise TypeError("These loaders cut their items into windows, which a stream cannot do. Pass a list.")
+            return self.stream_dl(test_items, with_labels, **kwargs)
+        items, ids = self.read_items(test_items, with_labels, static)
+        dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
+        if ids is not None:
+            dl.ids = ids
+        return dl
+
+    def read_items(
+        self, items: Sequence | Sequences | pd.DataFrame, with_labels: bool = False, static: Static | None = None
+    ) -> tuple[Sequence | Sequences | ColumnItems, NDArray | None]:
+        "What `test_dl` makes of its items, and their ids."
+        nan = getattr(self._source, "nan", "raise")
+        read, ids = read_test_items(items, self.table, self.schema, self.item_ndim, with_labels, nan)
+        return with_static(read, static, self.train_ds, with_labels), ids
+
+    def new_empty(self) -> Self:
+        empty = super().new_empty()
+        empty.table, empty.item_ndim, empty.grid = self.table, self.item_ndim, self.grid
+        return empty
+
+# %% ../../nbs/datablock/factories.ipynb #ad39207b
+class SeqDataLoaders(SchemaDataLoaders):
+    "`DataLoaders` for sequences in arrays, in a table or in a stream."
 
     @classmethod
     def from_arrays(
@@ -188,36 +225,3 @@ class SeqDataLoaders(StreamDataLoaders):
             names = (table.extras or TableChannels()).names(table.value_cols)
             source.schema = replace(source.schema, channels=names)
         return dls
-
-    def test_dl(
-        self,
-        test_items: Sequence | Sequences | pd.DataFrame,
-        rm_type_tfms: int | Sequence[int] | None = None,
-        with_labels: bool = False,
-        *,
-        static: Static | None = None,  # The items' static values, unless a table or pairs `(x, static)` give them
-        **kwargs: Any,
-    ) -> TfmdDL:
-        "A loader for a list or a stream of sequences. After `from_df` it takes a long table too, and has its `ids`."
-        if is_stream(test_items):
-            if self.grid is not None:
-                raise TypeError("These loaders cut their items into windows, which a stream cannot do. Pass a list.")
-            return self.stream_dl(test_items, with_labels, **kwargs)
-        items, ids = self.read_items(test_items, with_labels, static)
-        dl = super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
-        if ids is not None:
-            dl.ids = ids
-        return dl
-
-    def read_items(
-        self, items: Sequence | Sequences | pd.DataFrame, with_labels: bool = False, static: Static | None = None
-    ) -> tuple[Sequence | Sequences | ColumnItems, NDArray | None]:
-        "What `test_dl` makes of its items, and their ids."
-        nan = getattr(self._source, "nan", "raise")
-        read, ids = read_test_items(items, self.table, self.schema, self.item_ndim, with_labels, nan)
-        return with_static(read, static, self.train_ds, with_labels), ids
-
-    def new_empty(self) -> SeqDataLoaders:
-        empty = super().new_empty()
-        empty.table, empty.item_ndim, empty.grid = self.table, self.item_ndim, self.grid
-        return empty
