@@ -30,6 +30,7 @@ from torch import nn
 from fastai_varlen.all import (
     BucketDL,
     DictBlock,
+    HistoryDataLoaders,
     HistoryDL,
     Interactions,
     MaskedBatchNorm,
@@ -404,6 +405,21 @@ def full_ranking():
 @scenario
 def sampled_ranking():
     dls = RankingDataLoaders.from_df(CLICKS, valid_pct=0.3, seed=0, bs=50, val_bs=30, val_n_neg=5, ahead=True)
+    return fitted_and_checked(quiet(ranking_learner(dls, n_factors=4)))
+
+
+@scenario
+def hard_negatives():
+    dls = RankingDataLoaders.from_df(
+        CLICKS, valid_pct=0.3, seed=0, bs=50, val_bs=90, n_candidates=3, wgts=CLICKS.index % 3
+    )
+    return fitted_and_checked(quiet(ranking_learner(dls, n_factors=4)))
+
+
+@scenario
+def next_item():
+    clicks = CLICKS.assign(time=CLICKS.index)
+    dls = HistoryDataLoaders.from_df(clicks, time_col="time", seed=0, bs=3, val_bs=4, n_neg=4)
     return fitted_and_checked(quiet(ranking_learner(dls, n_factors=4)))
 
 

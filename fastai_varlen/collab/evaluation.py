@@ -40,7 +40,7 @@ def users_to_evaluate(part: Interactions, cold: str) -> Ints:
     if not known.any():
         raise ValueError(
             f"None of the {len(users)} held-out user(s) has a training row. Hold out some of each user's interactions, "
-            "rather than whole users."
+            'rather than whole users. To rank for them by id all the same, pass `cold="keep"`.'
         )
     if cold == "warn":
         warn_of_cold(("user", part.catalog.users, users[~known]))

@@ -32,7 +32,11 @@ def as_index(ids: Iterable[Hashable]) -> pd.Index:
         ids = ids.cpu().numpy()
     if isinstance(ids, pd.MultiIndex):
         return ids.to_flat_index()
-    return pd.Index(ids if isinstance(ids, np.ndarray | pd.Series | pd.Index) else list(ids), tupleize_cols=False)
+    if hasattr(ids, "to_pylist"):  # iterating over an Arrow array would give scalars that equal no id
+        ids = ids.to_pylist()
+    if not isinstance(ids, np.ndarray | pd.Series | pd.Index):
+        ids = [one.tolist() if isinstance(one, Tensor) else one for one in ids]
+    return pd.Index(ids, tupleize_cols=False)
 
 
 def _check_values(values: pd.Index, name: Hashable) -> None:
@@ -83,14 +87,16 @@ class Ids:
 
     def is_one(self, ids: OneOrMore) -> bool:
         "Is it a single id, rather than a collection of them?"
-        return not is_several(ids) or (isinstance(ids, tuple) and isinstance(self.values[0], tuple))
+        if isinstance(ids, tuple):
+            return isinstance(self.values[0], tuple)
+        return not (is_several(ids) or hasattr(ids, "columns"))
 
     def listed(self, ids: OneOrMore) -> pd.Index:
         "One id or several, as several. A table, or a dict of columns, gives its column of these ids."
         if self.is_one(ids):
             return as_index([ids.item() if isinstance(ids, Tensor | np.ndarray) else cast(Hashable, ids)])
-        if isinstance(ids, Mapping) and any(name == self.name and name not in self._index for name in ids):
-            return self.listed(ids[self.name])
+        if isinstance(ids, Mapping) and ids and (self.find(ids) < 0).all() and all(map(is_several, ids.values())):
+            ids = pd.DataFrame({name: pd.Series(as_index(column)) for name, column in ids.items()})
         if hasattr(ids, "columns"):  # iterating over a table would give the names of its columns
             return as_index(read_ids(find_column(as_table(ids), self.name, "column", by_position=False)))
         return as_index(cast(Iterable[Hashable], ids))
@@ -102,8 +108,26 @@ class Ids:
         known: NDArray[np.bool_] | None = None,  # False at each code that counts as unknown too
     ) -> Ints:
         "The code of each id, and -1 for one that is unknown."
-        codes = self._index.get_indexer(as_index(ids))
+        try:
+            codes = self._index.get_indexer(as_index(ids))
+        except TypeError as error:
+            raise TypeError(
+                f"Expected single ids of {shown(self.name)} ({error}). To recommend from lists of items, pass them as "
+                "`histories=`."
+            ) from error
         return codes if known is None else np.where(known[codes], codes, -1)
+
+    def warn_of_types(self, unknown: pd.Index) -> None:
+        "Report an id that is unknown only because it is a text and ours are numbers, or the other way round."
+        is_text = np.array([isinstance(one, str) for one in unknown], bool)
+        texts, others = unknown[is_text].astype(object), unknown[~is_text]
+        for given, retyped in ((texts, pd.to_numeric(texts, errors="coerce")), (others, map(str, others))):
+            if (found := np.flatnonzero((codes := self.find(retyped)) >= 0)).size:
+                warnings.warn(
+                    f"{self.name} {shown(given[found[0]])} is unknown, although {self.describe(codes[found[0]])} is "
+                    "known. Give the ids the type that they had in the table.",
+                    stacklevel=4,
+                )
 
     def encode(self, ids: Iterable[Hashable], way_out: str = "", *, known: NDArray[np.bool_] | None = None) -> Ints:
         "The code of each id, or an error that names the first unknown one."

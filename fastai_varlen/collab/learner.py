@@ -5,6 +5,7 @@
 # %% ../../nbs/collab/learner.ipynb #36143c60
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -89,6 +90,17 @@ def _pair_defaults(dls: RankingDataLoaders, model: nn.Module) -> dict[str, Any]:
     return {"loss_func": loss_func, "metrics": [RecallAtK(), NDCGAtK()], "wd": wd}
 
 
+def _check_next_item_loss(loss_func: Callable[..., Tensor]) -> None:
+    call = loss_func.forward if isinstance(loss_func, nn.Module) else loss_func
+    try:
+        inspect.signature(call, follow_wrapped=False).bind(*range(4))
+    except TypeError:
+        raise TypeError(
+            "In training, a next-item loss gets `(scores, targets, offsets, wgts)`, which this one does not take. "
+            "Leave out `loss_func`, or subclass `NextItemLoss`."
+        ) from None
+
+
 def _history_defaults(dls: RankingDataLoaders, model: nn.Module) -> dict[str, Any]:
     if "lens" not in asked_for(model):
         raise TypeError(f"A next-item model needs `forward(history, items, lens)`, which {type(model).__name__} lacks.")
@@ -130,6 +142,8 @@ def ranking_learner(
         )
     defaults = (_history_defaults if isinstance(dls, HistoryDataLoaders) else _pair_defaults)(dls, model)
     given = {"loss_func": loss_func, "metrics": metrics, "wd": wd}
+    if isinstance(dls, HistoryDataLoaders) and loss_func is not None:
+        _check_next_item_loss(loss_func)
     missing = [kind() for kind in (VarLenCallback, RankingCallback) if not any(isinstance(cb, kind) for cb in L(cbs))]
     settings = defaults | {name: value for name, value in given.items() if value is not None} | kwargs
     return RankingLearner(dls, model, lr=lr, cbs=L(cbs) + missing, **settings)

@@ -17,7 +17,7 @@ from .models import Factors
 from ..nn.attention import MaskedAttention
 from ..nn.layers import MaskedConv, MaskedSequential
 from ..nn.layout import Layout, Rectangles, call_cost_on
-from ..nn.packed import SelfPacking, is_packable, is_watched
+from ..nn.packed import is_packable, is_watched
 from ..nn.recurrent import MaskedRNN
 from ..planning.groups import cheapest_groups
 
@@ -62,7 +62,7 @@ def _scores_of_steps(states: Tensor, candidates: Tensor, layout: Layout) -> Tens
     return rectangles.join([part @ vectors.mT for part, vectors in zip(rectangles.split(states), by_group)])
 
 # %% ../../nbs/collab/next_item_models.ipynb #6d41e5d9
-class NextItemModel(SelfPacking):
+class NextItemModel(nn.Module):
     "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
     def __init__(
@@ -79,12 +79,9 @@ class NextItemModel(SelfPacking):
         self.stem = nn.Sequential(nn.LayerNorm(n_factors), nn.Dropout(dropout))
         self.body = MaskedSequential(body)
 
-    def can_pack(self) -> bool:
-        return is_packable(self.body)
-
     def _states(self, steps: Tensor, real: Layout, pack: bool) -> Tensor:
         "The body's output at the real steps, from its input at those."
-        if pack and self.can_pack() and not is_watched(self):
+        if pack and is_packable(self.body) and not is_watched(self):
             layout = Layout.of(real.lens, self.body.reaches(), real.device)
             return layout.unpack(self.body.forward_packed(layout.pack(steps), layout))
         return real.real_steps(self.body(real.padded(steps, int(real.lens.max())).mT, real.tensor(real.lens)).mT)

@@ -62,12 +62,13 @@ def _item_codes(
     "The codes of the known items in each list."
     items = dls.catalog.items
     plain_lists = [one if type(one) is list else items.listed(one).tolist() for one in lists]
-    ends, ids = np.cumsum(list(map(len, plain_lists)), dtype=np.int64), list(chain.from_iterable(plain_lists))
-    codes = items.find([one.item() if isinstance(one, Tensor) else one for one in ids], known=dls.known_items)
+    ends, ids = np.cumsum(list(map(len, plain_lists)), dtype=np.int64), as_index(chain.from_iterable(plain_lists))
+    codes = items.find(ids, known=dls.known_items)
     if strict and (codes < 0).any():
         at = int(ends.searchsorted((codes < 0).argmax(), "right"))
         way_out = f'It is in {where(at)}. Leave it out, or pass `unknown="popular"` to pass over such items.'
         items.encode(plain_lists[at], way_out, known=dls.known_items)
+    items.warn_of_types(ids[codes < 0])
     return [run[run >= 0] for run in np.split(codes, ends)[:-1]]
 
 
@@ -116,6 +117,8 @@ class _Request:
         known = ids.find(names, known=dls.known_users) >= 0
         if users is None:
             names, known = names[known], known[known]
+        if not strict:
+            ids.warn_of_types(names[~known])
         return cls(names, known, dls.test_dl(names[known | strict], exclude=exclude), learn.model)
 
     @classmethod

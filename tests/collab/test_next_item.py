@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
+from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import OptimWrapper
 from torch import nn
 
@@ -217,6 +218,14 @@ def test_a_next_item_learner_follows_later_changes_to_its_loaders():
     ]
 
 
+def test_training_computes_only_the_real_steps(monkeypatch):
+    learn, rows = quiet(ranking_learner(loaders(), n_factors=4)), []
+    linear = F.linear
+    monkeypatch.setattr(F, "linear", lambda steps, *args: rows.append(steps.shape[:-1]) or linear(steps, *args))
+    ((history, *_),) = trained_on(learn)
+    assert len(rows[0]) == 1 and rows[0][0] < history.numel()
+
+
 def test_a_body_of_your_own_trains():
     dls = loaders(series(), bs=12)
     learn = quiet(ranking_learner(dls, NextItemModel(dls.catalog, Recent(), 16), metrics=HitAtK(1)))
@@ -255,6 +264,8 @@ def test_a_model_must_suit_its_loaders():
         ranking_learner(RankingDataLoaders.from_df(watched()), "gru")
     with pytest.raises(TypeError, match=r"forward\(history, items, lens\)"):
         ranking_learner(loaders(), ByCode())
+    with pytest.raises(TypeError, match="subclass `NextItemLoss`"):
+        ranking_learner(loaders(), loss_func=CrossEntropyLossFlat())
     assert len(ranking_learner(loaders(), "gru", config={"n_layers": 3}).model.body[0].ahead) == 3
 
 

@@ -46,8 +46,11 @@ def test_users_can_come_as_a_table_or_in_any_collection(factory):
         iter(["u7", "u3"]),
     ):
         pd.testing.assert_frame_equal(recommend(learn, users, 2, unknown="popular"), expected)
-    with pytest.raises(ValueError, match="must name exactly one of the columns"):
-        recommend(learn, pd.DataFrame({"name": ["u7"]}), unknown="popular")
+    for users in (pd.DataFrame({"name": ["u7"]}), {"name": ["u7"]}):
+        with pytest.raises(ValueError, match="must name exactly one of the columns"):
+            recommend(learn, users, unknown="popular")
+    with pytest.raises(TypeError, match="histories="):
+        recommend(learn, [["f1", "f2"], ["f3"]])
     assert recommend(learn, k=1).user.tolist() == sorted(tastes().user.unique())
 
 
@@ -69,6 +72,20 @@ def test_histories_come_back_in_order_without_their_items_and_whatever_their_com
             ("bo", lists(best)[4]),
             ("al", lists(best)[0]),
         ]
+
+
+def test_ids_of_another_type_are_found_or_reported():
+    pa = pytest.importorskip("pyarrow")
+    learn = untrained(
+        HistoryDataLoaders,
+        tastes().assign(user=lambda df: df.user.str[1:].astype(int), film=lambda df: df.film.str[1:]),
+    )
+    for users in (pa.array([7, 3]), pa.table({"user": [7, 3]}), list(torch.tensor([7, 3])), [7.0, 3.0]):
+        assert recommend(learn, users, 1, unknown="popular").dropna().user.tolist() == [7, 3]
+    with pytest.warns(UserWarning, match="user '7' is unknown, although user 7 is known"):
+        recommend(learn, ["7"], unknown="popular")
+    with pytest.warns(UserWarning, match="film 3 is unknown, although film '3' is known"):
+        recommend(learn, histories=[[3]], unknown="popular")
 
 
 def test_a_known_users_history_gives_what_the_id_gives():

@@ -219,6 +219,8 @@ def test_batch_norm_on_cpus_is_reported_and_ends_up_equal(run):
         "audio_windows",
         "full_ranking",
         "sampled_ranking",
+        "hard_negatives",
+        "next_item",
         "users",
         "histories",
     ],
