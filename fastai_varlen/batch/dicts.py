@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastai.torch_core import batch_to_samples
@@ -21,6 +21,9 @@ from .seqlist import gathered
 
 # %% auto #0
 __all__ = ['DictItem', 'DictList', 'DictBatch']
+
+# %% ../../nbs/batch/dicts.ipynb #ef99f6d3
+Tree = dict[str, "Tensor | list | Tree"]  # The entries of a batch, by key
 
 # %% ../../nbs/batch/dicts.ipynb #3c4c7d79
 class DictItem(dict):
@@ -97,9 +100,9 @@ class DictBatch(JoinsAsItems, Carrier):
     width: int
     side: str = "right"
     origin: type = dict
-    _tree: dict[str, Any] | None = field(default=None, init=False)
+    _tree: Tree | None = field(default=None, init=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Tree:
         "A plain dict, with the masks and the jagged tensors."
         entries = self.entries | {path: jagged(self.entries[path], self.entry_lens[path]) for path in self.named.nested}
         if self.named.mask is not None:
@@ -110,12 +113,12 @@ class DictBatch(JoinsAsItems, Carrier):
         return torch.tensor(self.entry_lens[path], device=self.entries[path].device)
 
     @property
-    def lens(self) -> dict[str, Any]:
+    def lens(self) -> Tree:
         "The lengths of each ragged entry, by key."
         return as_tree({path: self._lens_of(path) for path in self.entry_lens})
 
     @property
-    def mask(self) -> dict[str, Any]:
+    def mask(self) -> Tree:
         "The mask of each padded entry, by key."
         widths = {path: self.entries[path].shape[1] for path in self.named.pad}
         return as_tree({path: lens_to_mask(self._lens_of(path), width, self.side) for path, width in widths.items()})
@@ -184,15 +187,15 @@ class DictBatch(JoinsAsItems, Carrier):
         entries = {path: entry[: stops.get(path, n)] for path, entry in self.entries.items()}
         return replace(self, entries=entries, entry_lens=lens, item_lens=self.item_lens[:n])
 
-    def _as_read(self) -> dict[str, Any]:
+    def _as_read(self) -> Tree:
         self._tree = self.to_dict() if self._tree is None else self._tree
         return self._tree
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: Key | slice) -> Any:
         if isinstance(key, slice) and key == slice(key.stop):  # `Learner.summary` takes the first row
             return self._first(key.stop)
         found: Any = self._as_read()
-        for part in as_path(key):
+        for part in as_path(cast(Key, key)):
             if not isinstance(found, dict) or part not in found:
                 raise KeyError(f"There is no {key!r} in {self}. For its items, call `unpad()`.")
             found = found[part]
@@ -232,7 +235,7 @@ def move_dicts(batch: Any, device: Device) -> Any:
     return batch
 
 # %% ../../nbs/batch/dicts.ipynb #17a88112
-def split_batch(batch: Any, max_n: int) -> L:
+def split_batch(batch: Tensor | Sequence | DictBatch | DictList, max_n: int) -> L:
     "fastai's `batch_to_samples`, for a batch with dicts."
     if isinstance(batch, DictBatch | DictList):
         return L(batch.unpad()[:max_n])

@@ -5,10 +5,10 @@
 # %% ../../nbs/batch/lazy.ipynb #00770b90
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
-from typing import Any, TypeGuard
+from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
 import torch
@@ -95,7 +95,7 @@ class LazyPadding(Tensor):
             return self._built.as_subclass(kind)
         return LazyPadding(self.steps, replace(self.padding, kind=kind))
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return (LazyPadding, (self.steps, self.padding)) if self._built is None else self._built.__reduce_ex__(protocol)
 
     @classmethod
@@ -104,7 +104,7 @@ class LazyPadding(Tensor):
         return SimpleNamespace(as_subclass=lambda kind: result)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Sequence[type], args: tuple = (), kwargs: dict | None = None) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name not in _METADATA:
             return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -113,7 +113,7 @@ class LazyPadding(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         args, kwargs = tree_map_only(cls, cls.built, (args, kwargs or {}))
         return func(*args, **kwargs)

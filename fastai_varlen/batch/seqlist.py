@@ -18,7 +18,7 @@ from torch import Tensor
 __all__ = ['SeqList']
 
 # %% ../../nbs/batch/seqlist.ipynb #a6f473aa
-def _by_item(func: Callable, *args: Any, **kwargs: Any) -> SeqList:
+def _by_item(func: Callable, *args: SeqList | Tensor | float, **kwargs: Any) -> SeqList:
     "`func` on each item as a batch of one, wherever an argument is a `SeqList`."
     n = len(next(arg for arg in args if isinstance(arg, SeqList)))
     rows = ([arg.items[row][None] if isinstance(arg, SeqList) else arg for arg in args] for row in range(n))

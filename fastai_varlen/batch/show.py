@@ -5,10 +5,12 @@
 # %% ../../nbs/batch/show.ipynb #4307bef5
 from __future__ import annotations
 
+import inspect
 import math
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from types import UnionType
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -25,7 +27,7 @@ from .drawing import as_written, plot_axis
 from .static import StaticValues
 
 # %% auto #0
-__all__ = ['item_axes']
+__all__ = ['item_axes', 'register_plot']
 
 # %% ../../nbs/batch/show.ipynb #c3f96c54
 def item_axes(
@@ -42,6 +44,9 @@ def item_axes(
 
 # %% ../../nbs/batch/show.ipynb #873974c9
 _MAX_TITLE = 34
+Inputs = Tensor | tuple | DictBatch | DictList  # A batch's one input, or several
+Targets = Tensor | tuple | list | None  # A batch's one target, or several, or none
+Samples = Sequence[tuple]  # Decoded
 
 
 def _as_text(value: object) -> str:
@@ -62,7 +67,7 @@ def _title(**lines: list[str]) -> str:
     return "\n".join(text if name == "label" else f"{name}: {text}" for name, text in named.items())
 
 
-def n_fields(y: Any) -> int:
+def n_fields(y: Targets) -> int:
     "How many targets fastai has handed to a plot as `y`."
     return 0 if y is None else len(y) if type(y) in (tuple, list) else 1
 
@@ -93,7 +98,7 @@ def _draw_samples(
     return [(ax, _draw(ax, one[:n_inp], **kwargs), _draw(ax, one[n_inp:], **kwargs)) for ax, one in zip(axes, samples)]
 
 
-def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
+def as_drawable(x: Inputs, samples: L, dim: Dim = -1) -> tuple[Inputs, L]:
     "The input to dispatch a plot on, and `samples` with a plain first field turned into a sequence."
     if isinstance(x, tuple) and not isinstance(x, Padded):
         kinds = (DictBatch | DictList, Padded | TensorSeq)
@@ -101,14 +106,30 @@ def as_drawable(x: Any, samples: L, dim: Dim = -1) -> tuple[Any, L]:
     if type(x) is tuple and type(x[0]) is Tensor:
         x = x[0]
     if isinstance(x, Padded):
-        x, dim = x.data, x.dim
+        dim, x = cast(Padded, x).dim, x.data
     if type(x) is not Tensor:
         return x, samples
     return TensorSeq(x), samples.map(lambda sample: (TensorSeq(sample[0], time_dim=dim), *sample[1:]))
 
+# %% ../../nbs/batch/show.ipynb #9678e22b
+def register_plot(
+    plot: Any,  # One of fastai's, such as `show_batch`
+    kind: type | UnionType,  # The type of input that `method` is for
+    method: Callable,
+) -> None:
+    "Dispatch on the input alone. Going by the other annotations too would make a user's own method ambiguous."
 
-# fastai dispatches on these annotations. A narrower one than `Any` would make a user's own method ambiguous.
-def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any) -> list:
+    def for_kind(*args: object, **kwargs: object) -> object:
+        return method(*args, **kwargs)
+
+    x, *others = (one.replace(annotation=one.empty) for one in inspect.signature(method).parameters.values())
+    vars(for_kind)["__signature__"] = inspect.Signature([x.replace(annotation=kind), *others])
+    plot.dispatch(for_kind)
+
+# %% ../../nbs/batch/show.ipynb #505c8cc3
+def _show_batch(
+    x: TensorSeq, y: Targets, samples: Samples, ctxs: Iterable[Axes] | None = None, max_n: int = 9, **kwargs: Any
+) -> list:
     drawn = _draw_samples(samples, n_fields(y), ctxs, max_n, kwargs)
     for ax, inputs, targets in drawn:
         ax.set_title(_title(input=inputs, label=targets), fontsize=10)
@@ -116,7 +137,13 @@ def _show_batch(x: TensorSeq, y: Any, samples: Any, ctxs: Any = None, max_n: int
 
 
 def _show_results(
-    x: TensorSeq, y: Any, samples: Any, outs: Any, ctxs: Any = None, max_n: int = 9, **kwargs: Any
+    x: TensorSeq,
+    y: Targets,
+    samples: Samples,
+    outs: Samples,
+    ctxs: Iterable[Axes] | None = None,
+    max_n: int = 9,
+    **kwargs: Any,
 ) -> list:
     drawn = _draw_samples(samples, n_fields(y), ctxs, max_n, kwargs)
     for (ax, inputs, targets), out in zip(drawn, outs):
@@ -127,22 +154,26 @@ def _show_results(
     return [ax for ax, *_ in drawn]
 
 
-def _plot_top_losses(x: TensorSeq, y: Any, samples: Any, outs: Any, raws: Any, losses: Any, **kwargs: Any) -> None:
+def _plot_top_losses(
+    x: TensorSeq, y: Targets, samples: Samples, outs: Samples, raws: Tensor, losses: Tensor, **kwargs: Any
+) -> None:
     axes = _show_results(x, y, samples, outs, max_n=len(samples), **kwargs)
     for ax, loss in zip(axes, plain(losses).tolist()):
         ax.set_title(f"{ax.get_title()}\nloss: {loss:.3g}".strip(), color=ax.title.get_color(), fontsize=10)
 
 
-def _show_padded_batch(x: Padded, y: Any, samples: Any, **kwargs: Any) -> Any:
-    x, samples = as_drawable(x, samples)
-    return show_batch(x, y, samples, **kwargs)
+def _show_padded_batch(x: Padded, y: Targets, samples: L, **kwargs: Any) -> list:
+    data, samples = as_drawable(x, samples)
+    return show_batch(data, y, samples, **kwargs)
 
 
-def _show_padded_results(x: Padded, y: Any, samples: Any, outs: Any, **kwargs: Any) -> Any:
-    x, samples = as_drawable(x, samples)
-    return show_results(x, y, samples, outs, **kwargs)
+def _show_padded_results(x: Padded, y: Targets, samples: L, outs: Samples, **kwargs: Any) -> list:
+    data, samples = as_drawable(x, samples)
+    return show_results(data, y, samples, outs, **kwargs)
 
 
-show_batch.dispatch(_show_batch).dispatch(_show_padded_batch)
-show_results.dispatch(_show_results).dispatch(_show_padded_results)
-_ = plot_top_losses.dispatch(_plot_top_losses)
+register_plot(show_batch, TensorSeq, _show_batch)
+register_plot(show_batch, Padded, _show_padded_batch)
+register_plot(show_results, TensorSeq, _show_results)
+register_plot(show_results, Padded, _show_padded_results)
+register_plot(plot_top_losses, TensorSeq, _plot_top_losses)

@@ -18,7 +18,7 @@ from .core import TensorSeq, plain
 from .dicts import DictBatch, DictItem, DictList
 from .drawing import display_df, plot_axis
 from .keys import leaves
-from .show import n_fields
+from .show import Samples, Targets, n_fields, register_plot
 
 # %% auto #0
 __all__ = ['ShownDict']
@@ -86,7 +86,7 @@ def _row(named_fields: Sequence[tuple[str, Any]]) -> dict[str, str]:
 
 
 def _show_table(
-    y: Any, samples: Sequence[tuple], max_n: int, outs: Sequence[tuple] | None = None, losses: Tensor | None = None
+    y: Targets, samples: Samples, max_n: int, outs: Samples | None = None, losses: Tensor | None = None
 ) -> pd.DataFrame:
     n_targets, rows = n_fields(y), []
     for at, sample in enumerate(samples[:max_n]):
@@ -101,20 +101,24 @@ def _show_table(
 _AS_PICTURES = TensorSeq([])  # dispatches to the grid of axes that sequences are drawn on
 
 
-def _show_batch(x: DictBatch | DictList, y: Any, samples: Any, max_n: int = 9, **kwargs: Any) -> Any:
+def _show_batch(
+    x: DictBatch | DictList, y: Targets, samples: Samples, max_n: int = 9, **kwargs: Any
+) -> pd.DataFrame | list:
     if _is_drawn(samples):
         return show_batch(_AS_PICTURES, y, samples, max_n=max_n, **kwargs)
     return _show_table(y, samples, max_n)
 
 
-def _show_results(x: DictBatch | DictList, y: Any, samples: Any, outs: Any, max_n: int = 9, **kwargs: Any) -> Any:
+def _show_results(
+    x: DictBatch | DictList, y: Targets, samples: Samples, outs: Samples, max_n: int = 9, **kwargs: Any
+) -> pd.DataFrame | list:
     if _is_drawn(samples):
         return show_results(_AS_PICTURES, y, samples, outs, max_n=max_n, **kwargs)
     return _show_table(y, samples, max_n, outs)
 
 
 def _plot_top_losses(
-    x: DictBatch | DictList, y: Any, samples: Any, outs: Any, raws: Any, losses: Any, **kwargs: Any
+    x: DictBatch | DictList, y: Targets, samples: Samples, outs: Samples, raws: Tensor, losses: Tensor, **kwargs: Any
 ) -> None:
     if _is_drawn(samples):
         plot_top_losses(_AS_PICTURES, y, samples, outs, raws, losses, **kwargs)
@@ -122,6 +126,6 @@ def _plot_top_losses(
         _show_table(y, samples, len(samples), outs, losses)
 
 
-show_batch.dispatch(_show_batch)
-show_results.dispatch(_show_results)
-_ = plot_top_losses.dispatch(_plot_top_losses)
+register_plot(show_batch, DictBatch | DictList, _show_batch)
+register_plot(show_results, DictBatch | DictList, _show_results)
+register_plot(plot_top_losses, DictBatch | DictList, _plot_top_losses)

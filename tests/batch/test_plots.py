@@ -11,6 +11,7 @@ import pytest
 import soundfile
 import torch
 from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock, RegressionBlock
+from fastai.data.core import show_batch
 from fastai.interpret import Interpretation
 from fastai.losses import CrossEntropyLossFlat
 from matplotlib.text import Text
@@ -155,3 +156,15 @@ def test_the_ids_of_a_recommender_are_shown_as_written(monkeypatch):
         dls.show_batch()
         quiet(ranking_learner(dls, n_factors=4)).show_results()
     assert len(tables) == 4 and all("$5-$" in table.data and "mathjax_ignore" in table.data for table in tables)
+
+
+def test_a_users_own_method_for_a_subclass_is_chosen():
+    class Mine(TensorSeq):
+        pass
+
+    def show_mine(x: Mine, y, samples, ctxs=None, max_n=9, **kwargs):
+        return "mine"
+
+    show_batch.dispatch(show_mine)
+    assert show_batch(Mine([1.0]), None, [(Mine([1.0]),)]) == "mine"
+    assert len(show_batch(TensorSeq([1.0]), None, [(TensorSeq([1.0]),)], None, 1)) == 1
