@@ -1,4 +1,4 @@
-"""The built-in models on JapaneseVowels, and what bucketing costs in accuracy with and without BatchNorm."""
+"""The built-in models on JapaneseVowels."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from benchmarks.harness import Table
 from fastai_varlen.all import SeqDataLoaders, seq_learner
 
 VOWEL_EPOCHS, VOWEL_SEEDS = 20, 3
-STUDY_SEEDS, STUDY_TRAIN, STUDY_TEST = 5, 640, 1000
 LR = 3e-3
 
 
@@ -59,49 +58,5 @@ def vowels() -> Table:
     )
 
 
-def tones(n: int, seed: int, tied: bool) -> tuple[list[np.ndarray], np.ndarray]:
-    """Noisy sines in four classes of pitch. If `tied`, each class has a range of lengths to itself."""
-    rng = np.random.default_rng(seed)
-    ys, unrelated = rng.integers(0, 4, (2, n))
-    lens = (16 * 1.6 ** ((ys if tied else unrelated) + rng.random(n))).astype(int)
-    pitches, phases = 0.5 + 0.3 * ys, rng.uniform(0, 2 * np.pi, n)
-    return [np.sin(np.arange(k) * w + phi) + rng.normal(0, 0.8, k) for k, w, phi in zip(lens, pitches, phases)], ys
-
-
-def study_scores(tied: bool, epochs: int, norm: str, mix: float | None) -> np.ndarray:
-    learner, scores = {"config": {"norm": norm, "channels": (16, 16, 32)}}, []
-    for seed in range(STUDY_SEEDS):
-        xs, ys = tones(STUDY_TRAIN + STUDY_TEST, seed, tied)
-        scores.append(train(xs, ys, STUDY_TRAIN, seed, epochs, learner, bs=32, mix=mix)[0])
-    return np.array(scores)
-
-
-def norms() -> Table:
-    rows = []
-    for tied, epochs in ((False, 6), (True, 6), (True, 18)):
-        for norm in ("step", "batch"):
-            random, bucketed = (study_scores(tied, epochs, norm, mix) for mix in (1, None))
-            change = bucketed - random
-            rows.append(
-                {
-                    "Length gives the label": "yes" if tied else "no",
-                    "Epochs": str(epochs),
-                    "Norm": f'`"{norm}"`',
-                    "Random batches": spread(random),
-                    "Bucketed": spread(bucketed),
-                    "Change, in points": f"{change.mean():+.1f} ± {change.std(ddof=1):.1f}",
-                }
-            )
-    return Table(
-        "What bucketing costs when length predicts the label",
-        f"Generated noisy sines in four classes of pitch, {STUDY_TRAIN} to train on and {STUDY_TEST} to test, 16 to "
-        "104 steps long. Lengths are either unrelated to the class or, in the worst case, each class has its own range "
-        'of them. `SeqCNN` with 16, 16 and 32 channels, with `StepNorm` (`"step"`, the default) or `MaskedBatchNorm` '
-        f'(`"batch"`); `bs=32`, `mix=1` or the default, and `fit_one_cycle` at {LR}. Test accuracy: mean and standard '
-        f"deviation of {STUDY_SEEDS} seeds, paired for the change.",
-        rows,
-    )
-
-
 def run() -> list[Table]:
-    return [vowels(), norms()]
+    return [vowels()]

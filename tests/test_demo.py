@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from fastai_varlen import demo
 from fastai_varlen.demo import main
 
 pytestmark = pytest.mark.filterwarnings("default:Skipping the empty file")
@@ -30,16 +32,18 @@ def test_a_folder_of_recordings(capsys):
     Path("varlen-demo.png").write_text("mine")
     main(["sounds", "--bs", "4"])
     out, err = capsys.readouterr()
-    interpolated, random, bucketed = figures(out).values()
+    packed, random, bucketed, interpolated = figures(out).values()
+    assert packed[0] < random[0] and packed[1] == random[1] < bucketed[1] and packed[3] == 100
     assert interpolated[0] == 0 < bucketed[0] < random[0] and bucketed[3] == random[3] == 100
     assert "60 items in 2 classes" in out and "generated" not in out and err.count("empty.wav") == 1
     assert Path("varlen-demo.png").read_text() == "mine" and plt.imread("varlen-demo-2.png").std() > 0
 
 
-def test_without_a_folder_it_says_that_the_data_is_generated(capsys):
+def test_without_a_folder_it_says_that_the_data_is_generated(capsys, monkeypatch):
+    monkeypatch.setattr(demo, "generated_data", partial(demo.generated_data, 100))
     main(["--epochs", "1"])
     out = capsys.readouterr().out
-    assert "generated data" in out and list(figures(out)) == ["interpolated", "random, padded", "bucketed"]
+    assert "generated data" in out and list(figures(out)) == ["packed", "random, padded", "bucketed", "interpolated"]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,151 @@
+"""The time of packed training, beside padded random batches and beside sorted ones."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from fastai.callback.core import Callback, CancelValidException
+from fastai.learner import Learner
+from fastai.text.data import SortedDL
+from fastai.torch_core import set_seed
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from benchmarks.data import asterisk_folder
+from benchmarks.harness import Table, alternate
+from fastai_varlen.all import SeqDataLoaders, batch_report, seq_learner
+from fastai_varlen.demo import folder_data
+from fastai_varlen.nn.by_length import default_call_cost
+
+BS, SHORTENING, N_SHORTENED = 32, 8, 1600
+
+
+class PlainCNN(nn.Module):
+    """The default CNN as one would write it in PyTorch alone, with masks so that it gives the same answers."""
+
+    def __init__(self, n_in: int, n_out: int):
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv1d(a, b, 5, s, 2) for a, b, s in ((n_in, 64, 1), (64, 64, 2), (64, 128, 2)))
+        self.norms = nn.ModuleList(nn.LayerNorm(conv.out_channels) for conv in self.convs)
+        self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(256, n_out))
+
+    def forward(self, x: Tensor, lens: Tensor) -> Tensor:
+        for conv, norm in zip(self.convs, self.norms):
+            x, lens = norm(conv(x).mT).mT.relu(), -(-lens // conv.stride[0])
+            x = x * (torch.arange(x.shape[-1]) < lens[:, None, None])
+        return self.head(torch.cat([x.sum(-1) / lens[:, None], x.amax(-1)], 1))
+
+
+def plain_epoch(items: list[tuple[Tensor, int]], order: Callable[[], Sequence[int]]) -> Callable[[], None]:
+    model = PlainCNN(items[0][0].shape[1], 5)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def epoch() -> None:
+        for batch in torch.as_tensor(order())[: len(items) // BS * BS].view(-1, BS).tolist():
+            xs, ys = zip(*(items[idx] for idx in batch))
+            output = model(pad_sequence(list(xs), batch_first=True).mT, torch.tensor(list(map(len, xs))))
+            nn.functional.cross_entropy(output, torch.tensor(ys)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return epoch
+
+
+class TrainOnly(Callback):
+    def before_validate(self) -> None:
+        raise CancelValidException
+
+
+def learner(xs: Sequence, ys: Sequence, model: object = None, mix: float | None = None, **kwargs: object) -> Learner:
+    set_seed(0)
+    dls = SeqDataLoaders.from_arrays(xs, ys, bs=BS, mix=mix, seed=0)
+    learn = seq_learner(dls, model, cbs=TrainOnly(), **kwargs)
+    return learn.remove_cb(learn.progress)
+
+
+def epochs(learners: dict[str, Learner]) -> dict[str, Callable[[], None]]:
+    return {name: partial(learn.fit, 1) for name, learn in learners.items()}
+
+
+def cnn(xs: Sequence, ys: Sequence) -> Table:
+    ours = {"Packed, the default": learner(xs, ys), "Bucketed, `pack=False`": learner(xs, ys, pack=False)}
+    items = [
+        (torch.as_tensor(x).as_subclass(Tensor).T.contiguous(), int(y))
+        for x, y in ours["Packed, the default"].dls.train_ds
+    ]
+    sorted_dl = SortedDL(items, res=[len(x) for x, _ in items], bs=BS, shuffle=True, drop_last=True, num_workers=0)
+    plain = {
+        "Plain PyTorch, on `SortedDL`'s batches": plain_epoch(items, sorted_dl.get_idxs),
+        "Plain PyTorch, on random batches": plain_epoch(items, partial(torch.randperm, len(items))),
+    }
+    seconds = alternate(epochs(ours) | plain, rounds=3, warm_up=False)
+    best = seconds["Packed, the default"]
+    rows = [
+        {"Batches": name, "Seconds": f"{took:.1f}", "Times packed": f"{took / best:.1f}×"}
+        for name, took in seconds.items()
+    ]
+    method = (
+        f"An epoch over the {len(items):,} training prompts as 40 mel bands, at `bs=32` on one thread, without "
+        "validation: the median of three, taken in turns. Ours go through `from_arrays`, `seq_learner` and `fit`. The "
+        "plain rows are the same network with masks, in a bare loop with `pad_sequence` and AdamW."
+    )
+    return Table("The default CNN on the Asterisk prompts", method, rows)
+
+
+def other_models(xs: Sequence, ys: Sequence) -> Table:
+    rows = []
+    for model in ("rnn", "transformer"):
+        ways = {"Packed": {}, "Bucketed": {"pack": False}, "Random, padded": {"pack": False, "mix": 1}}
+        learners = {name: learner(xs, ys, model, **settings) for name, settings in ways.items()}
+        seconds = alternate(epochs(learners), rounds=3, warm_up=False)
+        times = {name: f"{took:.1f} s, {took / seconds['Packed']:.1f}×" for name, took in seconds.items()}
+        rows.append(
+            {"Model": f'`"{model}"`', "Waste, packed": f"{batch_report(learners['Packed']).stats.waste:.0%}"} | times
+        )
+    method = (
+        f"As above, on {len(xs):,} prompts shortened to one frame in {SHORTENING}, since the padded transformer takes "
+        "minutes for an epoch of the whole ones. The waste is that of the recurrence or the attention."
+    )
+    return Table("The RNN and the transformer", method, rows)
+
+
+def worst_cases() -> Table:
+    rng, rows = np.random.default_rng(0), []
+    for low, high in ((8, 8), (50, 50), (4, 16), (30, 50)):
+        xs = [rng.normal(size=(3, n)).astype("f4") for n in rng.integers(low, high + 1, 400)]
+        rows.append({"Steps": f"{low} to {high}" if low < high else f"{low}"})
+        for model in ("cnn", "rnn", "transformer"):
+            ways = {
+                "packed": learner(xs, [0, 1] * 200, model),
+                "padded": learner(xs, [0, 1] * 200, model, 1, pack=False),
+            }
+            seconds = alternate(epochs(ways), rounds=7)
+            rows[-1][f'`"{model}"`'] = f"{seconds['packed'] / seconds['padded']:.2f}×"
+    method = (
+        "The time of the default over that of `pack=False`, on the same random batches of 32 items with 3 channels."
+    )
+    return Table("Where there is little to gain", method, rows)
+
+
+def call_costs(xs: Sequence, ys: Sequence) -> Table:
+    default = default_call_cost(PlainCNN(40, 5))
+    ways = {f"{cost:,}": {"pack": True, "call_cost": cost} for cost in (30, 100, 1000, 3000)}
+    ways |= {f"The default, {default:.0f} here": {"pack": True}, "Not packed": {"mix": 1}}
+    seconds = alternate(epochs({name: learner(xs, ys, PlainCNN(40, 5), **ways[name]) for name in ways}), rounds=3)
+    rows = [{"`call_cost`": name, "Seconds": f"{took:.2f}"} for name, took in seconds.items()]
+    method = "The plain network as a model of one's own, with `pack=True`, for an epoch of the shortened prompts."
+    return Table("Regrouping any model", method, rows)
+
+
+def run() -> list[Table]:
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        xs, ys = folder_data(asterisk_folder())
+        some = np.random.default_rng(0).permutation(len(xs))[:N_SHORTENED].tolist()
+        short = [np.asarray(xs[idx])[:, ::SHORTENING] for idx in some], [ys[idx] for idx in some]
+        return [cnn(xs, ys), other_models(*short), worst_cases(), call_costs(*short)]
