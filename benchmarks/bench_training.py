@@ -71,7 +71,7 @@ def pitch_by_length() -> Table:
     method = (
         "Pitch by length, generated: class `y` of 0 to 3 has `16 + 22y + (0..21)` steps of "
         f"`sin((0.5 + 0.12y) t + phase)`, plus noise of 0.7, with {N_TRAIN} items to train on and {N_TEST:,} to test. "
-        'In the last row the lengths are drawn apart from the class. The default CNN, whose norm is `"step"`, at `bs=32` '
+        'In the last row the lengths are drawn apart from the class. The default CNN (`"step"`) at `bs=32` '
         f"for {PITCH_EPOCHS} epochs of `fit_one_cycle` at 0.003. Test accuracy in percent, for each of five seeds."
     )
     return Table("What bucketing costs when length predicts the label", method, rows)

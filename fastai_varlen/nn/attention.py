@@ -85,6 +85,9 @@ class MaskedAttention(PackedLayer):
         steps = steps + self.merge(groups.join(list(map(self._attend, groups.split(self.project(steps)), masks))))
         return layout.zero_gaps(steps + self.feed_forward(steps))
 
+    def relative_cost(self, device: torch.device) -> float:
+        return 1.2  # for the copies in and out of the rectangles
+
     def computed_steps(self, layout: Layout) -> int:
         return max(layout.size, _groups(layout).size)
 

@@ -112,6 +112,9 @@ class MaskedConv(PackedLayer):
     def reaches(self) -> list[Reach]:
         return [Reach(int(self.conv.padding[0]) + max(self.extra_padding), self.stride)]
 
+    def relative_cost(self, device: torch.device) -> float:
+        return 0.75 if device.type == "cpu" else 1
+
     def can_pack(self) -> bool:
         is_stock = type(self.conv) is nn.Conv1d and self.conv.padding_mode == "zeros"
         return is_stock and is_elementwise(self.act) and (self.norm is None or is_packable(self.norm))
@@ -148,6 +151,9 @@ class MaskedSequential(nn.Sequential, PackedLayer):
 
     def reaches(self) -> list[Reach]:
         return [reach for layer in self for reach in reaches_of(layer)]
+
+    def relative_cost(self, device: torch.device) -> float:
+        return max((layer.relative_cost(device) for layer in self if isinstance(layer, PackedLayer)), default=1)
 
     def can_pack(self) -> bool:
         return all(map(is_packable, self))

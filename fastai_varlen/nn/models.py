@@ -69,7 +69,7 @@ class EmbedTokens(nn.Module):
         return embed(self.embedding, fill_padding(x, lens)[:, 0].long()).mT
 
 # %% ../../nbs/nn/models.ipynb #1ac9c4ea
-_PACKING_COST = 64  # Of laying out the row, in steps
+_PACKING_COST = 160  # Of laying out the row, in steps
 
 
 def _is_stepwise(head: nn.Module) -> bool:
@@ -126,12 +126,13 @@ class SeqModel(WithEnds):
 
     def _layout(self, lens: Ints, width: int, device: Device = "cpu") -> Layout | None:
         "The row for those lengths, unless the rectangle is cheaper."
-        if len(lens) * width - lens.sum() <= _PACKING_COST or not lens.any() or lens.min() < 0 or lens.max() > width:
+        affordable = (len(lens) * width - _PACKING_COST) / self.body.relative_cost(torch.device(device))
+        if lens.sum() >= affordable or not lens.any() or lens.min() < 0 or lens.max() > width:
             return None
         if not self.can_pack() or is_watched(self):
             return None
         layout = Layout.of(lens, self.body.reaches(), device)
-        return layout if layout.size + _PACKING_COST < len(lens) * width else None
+        return layout if layout.size < affordable else None
 
     def computed_steps(self, lens: Ints, width: int) -> int:
         layout = self._layout(lens, width, next(self.parameters()).device)

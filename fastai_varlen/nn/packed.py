@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from functools import cache
 
+import torch
 from torch import Tensor, nn
 
 from ..base.checks import Ints
@@ -37,6 +38,10 @@ class PackedLayer(nn.Module):
     def can_pack(self) -> bool:
         "Can every part of it run on the row?"
         return True
+
+    def relative_cost(self, device: torch.device) -> float:
+        "The time for a step on the row, over that for a padded step."
+        return 1
 
     def computed_steps(self, layout: Layout) -> int:
         "The steps that it works on, gaps and padding included."

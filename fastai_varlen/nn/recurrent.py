@@ -95,5 +95,8 @@ class MaskedRNN(PackedLayer):
             steps = torch.cat(halves, 1)
         return layout.zero_gaps(steps)
 
+    def relative_cost(self, device: torch.device) -> float:
+        return 1.2  # for the copies in and out of the rectangles
+
     def computed_steps(self, layout: Layout) -> int:
         return _stairs(layout, backwards=False).size

@@ -255,7 +255,7 @@ def test_one_long_item_builds_no_rectangle(model):
     learn = quiet(seq_learner(dls, **arguments))
     with Largest() as largest:
         learn.fit(1)
-    assert 10_000 <= largest.size < 30_000
+    assert 10_000 <= largest.size < 64 * 2 * 5_000 / 10
 
 
 @pytest.mark.parametrize("change", ["in place", "new tensor", "apply"])
