@@ -9,7 +9,7 @@ from fastai.torch_core import set_seed
 from benchmarks.harness import Table, memory_mb
 from fastai_varlen.all import HistoryDataLoaders, ranking_learner, recommend
 
-N_ITEMS, N_USERS, N_ROWS, N_ASKED = 1_000_000, 500, 200_000, 100
+N_ITEMS, N_USERS, N_ROWS, N_ASKED = 1_000_000, 200, 100_000, 100
 
 
 def generated() -> pd.DataFrame:

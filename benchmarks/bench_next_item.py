@@ -39,9 +39,8 @@ MODELS = {
     "Most popular": (partial(by_user, popular=True), 0),
     "BPR, a uniform negative": (by_user, 20),
     "BPR, the hardest of 2 (`n_candidates=2`)": (partial(by_user, n_candidates=2), 20),
-    "BPR, the hardest of 4": (partial(by_user, n_candidates=4), 20),
-    "Next item, transformer (the default)": (by_history, 10),
-    'Next item, `"gru"`': (partial(by_history, model="gru"), 10),
+    "Next item, transformer (the default)": (by_history, 8),
+    'Next item, `"gru"`': (partial(by_history, model="gru"), 8),
 }
 
 

@@ -1733,6 +1733,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'fastai_varlen/collab/recommend.py'),
                                                 'fastai_varlen.collab.recommend._item_codes': ( 'collab/recommend.html#_item_codes',
                                                                                                 'fastai_varlen/collab/recommend.py'),
+                                                'fastai_varlen.collab.recommend._lists_by_name': ( 'collab/recommend.html#_lists_by_name',
+                                                                                                   'fastai_varlen/collab/recommend.py'),
                                                 'fastai_varlen.collab.recommend._named_histories': ( 'collab/recommend.html#_named_histories',
                                                                                                      'fastai_varlen/collab/recommend.py'),
                                                 'fastai_varlen.collab.recommend._popular': ( 'collab/recommend.html#_popular',

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 import pandas as pd
@@ -87,13 +87,23 @@ def _named_histories(items: Ids, histories: ItemLists) -> tuple[pd.Index, list[O
     return as_index([name for name, _ in named]), [history for _, history in named]
 
 
-def _shortlists(dls: RankingDataLoaders, candidates: OneOrMore, n_rows: int, strict: bool) -> list[Ints]:
-    "The distinct codes to choose from for each row."
-    items = dls.catalog.items
+def _lists_by_name(lists: Mapping[Hashable, OneOrMore], names: pd.Index) -> list[OneOrMore]:
+    if missing := [name for name in names if name not in lists]:
+        raise ValueError(f"`candidates` has no list for {shown(missing[0])}. Add one, or give one list for all.")
+    return [lists[name] for name in names]
+
+
+def _shortlists(dls: RankingDataLoaders, candidates: OneOrMore, names: pd.Index, strict: bool) -> list[Ints]:
+    "The distinct codes to choose from for each of `names`."
+    items, n_rows = dls.catalog.items, len(names)
+    if isinstance(candidates, pd.Series) and not isinstance(candidates.index, pd.RangeIndex):
+        candidates = candidates if all(map(items.is_one, candidates)) else candidates.to_dict()
     if isinstance(candidates, Mapping) and items.name not in candidates:
-        raise TypeError("`candidates` is a list, or a list of lists in the order of the users, and not a dict.")
-    is_flat = items.is_one(candidates) or isinstance(candidates, Mapping) or hasattr(candidates, "columns")
-    lists = items.listed(candidates).tolist() if is_flat else list(candidates)  # type: ignore[arg-type]
+        lists = _lists_by_name(candidates, names)
+    elif isinstance(candidates, list | tuple | np.ndarray | Tensor) and not items.is_one(candidates):
+        lists = list(candidates)
+    else:
+        lists = items.listed(candidates).tolist()
     if all(singles := list(map(items.is_one, lists))):
         return [np.unique(_item_codes(dls, [lists], lambda _: "`candidates`", strict)[0])] * n_rows
     if any(singles) or len(lists) != n_rows:
@@ -157,17 +167,19 @@ def _best(model: nn.Module, dl: CandidatesDL, k: int, known_items: NDArray | Non
             found.masked_fill_(torch.from_numpy(~known_items), math.nan)
         best, places = best_of(found, k)
         codes = candidate_codes(batch[1], found.shape[1])
-        scores[idxs, : best.shape[1]], items[idxs, : best.shape[1]] = (
-            best,
-            codes.gather(1, places.to(codes.device)).cpu(),
-        )
+        scores[idxs, : best.shape[1]] = best.numpy()
+        items[idxs, : best.shape[1]] = codes.gather(1, places.to(codes.device)).cpu().numpy()
     return scores, items
 
 
-def _popular(dls: RankingDataLoaders, among: Ints | None, k: int) -> Ints:
-    if among is None:
-        among = np.arange(len(dls.popularity)) if dls.known_items is None else np.flatnonzero(dls.known_items)
-    return among[np.argsort(-dls.popularity[among], kind="stable")[:k]]
+def _popular(dls: RankingDataLoaders, shortlists: Sequence[Ints] | None, k: int) -> Ints:
+    "A row of the `k` most popular codes for each shortlist, or one row for the catalogue. -1 fills it up."
+    if shortlists is None:
+        shortlists = [np.arange(len(dls.popularity)) if dls.known_items is None else np.flatnonzero(dls.known_items)]
+    rows = np.full((len(shortlists), k), -1)
+    for row, among in zip(rows, shortlists):
+        row[: len(among)] = among[np.argsort(-dls.popularity[among], kind="stable")[:k]]
+    return rows
 
 # %% ../../nbs/collab/recommend.ipynb #2a6292cb
 def recommend(
@@ -196,17 +208,15 @@ def recommend(
     else:
         asked = _Request.of_histories(learn, histories, exclude, strict)
     dl, known, k = asked.dl, asked.known, min(k, len(item_ids))
-    shortlists = None if candidates is None else _shortlists(dls, candidates, len(known), strict)
+    shortlists = None if candidates is None else _shortlists(dls, candidates, asked.names, strict)
     if shortlists is not None:
-        lists = [shortlists[at] for at in np.flatnonzero(known)]
+        lists = list(compress(shortlists, known))
         dl = ShortlistDL(dl.dataset.source, shortlists=lists, **dls.eval_settings(max([1, *map(len, lists)])))
     scores, items = np.full((len(known), k), np.nan, np.float32), np.full((len(known), k), -1)
     scores[known], items[known] = _best(asked.model, dl, k, dls.known_items)
     items[np.isnan(scores)] = -1
-    for_all = _popular(dls, None, k) if shortlists is None and not known.all() else None
-    for at in np.flatnonzero(~known):
-        popular = for_all if shortlists is None else _popular(dls, shortlists[at], k)
-        items[at, : np.size(popular)] = popular  # type: ignore[arg-type]
+    if not known.all():
+        items[~known] = _popular(dls, None if shortlists is None else list(compress(shortlists, ~known)), k)
     rows, ranks = np.nonzero(items >= 0)
     columns = asked.names[rows], ranks + 1, item_ids.values[items[rows, ranks]], scores[rows, ranks]
     return pd.DataFrame(dict(enumerate(columns))).set_axis([user_ids.name, "rank", item_ids.name, "score"], axis=1)

@@ -116,6 +116,9 @@ def test_candidates_give_the_full_ranking_without_the_other_items(factory, who):
         best, expected = recommend(learn, candidates=candidates, **who), full[full.film.isin(some)]
         assert lists(best) == lists(expected) and np.allclose(best.score, expected.score, atol=1e-5)
     assert list(lists(recommend(learn, candidates=[["f8"], ["f10", "f9"]], **who)).values()) == [["f8"], ["f9"]]
+    by_name = dict(zip(full.user.unique()[::-1].tolist(), [["f9"], ["f8"]]))
+    for given in (by_name, pd.Series(list(by_name.values()), pd.Index(np.array(list(by_name)), dtype=object))):
+        assert lists(recommend(learn, candidates=given, **who)) == by_name
     assert recommend(learn, candidates=[], **who).empty and len(recommend(learn, candidates="f8", **who)) == 2
     with pytest.raises(ValueError, match="or 2 lists"):
         recommend(learn, candidates=[some], **who)
