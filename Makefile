@@ -28,7 +28,7 @@ help: ## List the targets
 	$(PEERS)/python -m pip install --quiet --no-deps -r benchmarks/requirements-no-deps.txt
 	touch $@
 
-demo: .venv/.ready ## Train one model three ways; FOLDER=path uses your recordings
+demo: .venv/.ready ## Train one model four ways; FOLDER=path uses your recordings
 	$(BIN)/varlen-demo $(if $(FOLDER),"$(FOLDER)")
 
 test: .venv/.ready ## Run the tests and the notebooks

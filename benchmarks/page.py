@@ -8,8 +8,9 @@ from pathlib import Path
 RESULTS = Path(__file__).with_name("results.json")
 # The sections of the page, in order. A benchmark that is not listed follows under its own name.
 SECTIONS = {
+    "training": "What each way of batching learns",
+    "packing": "The time of packing",
     "planning": "Planning",
-    "training": "Training on recordings",
     "loading": "Loading",
     "scale": "Scale",
     "shapes": "Few shapes",

@@ -122,6 +122,24 @@ def budget():
 
 
 @scenario
+def packed():
+    dls = loaders(budget=250)
+    set_seed(rank_distrib())
+    return trained(toy_learner(dls, MeanModel(), opt_func=SGD, lr=0.1, cbs=VarLenCallback(pack=True, call_cost=5)))
+
+
+def small_cnn():
+    dls = loaders(bs=20, seed=0)
+    set_seed(0)
+    return quiet(seq_learner(dls, config={"channels": (12, 4), "dropout": 0}, opt_func=SGD, lr=0.1))
+
+
+@scenario
+def our_model_packed():
+    return trained(small_cnn())
+
+
+@scenario
 def seven_batches():
     return trained(learner(loaders(bs=6, drop_last=False)), 1)
 

@@ -103,9 +103,9 @@ def items_of(steps):
     return sorted(n for step in steps for batch in step for n in batch)
 
 
-def naive_weights(steps, n_acc=1, reduction="mean"):
+def naive_weights(steps, n_acc=1, reduction="mean", model=None):
     """SGD in one process, where a step's batches are one batch, worked out item by item."""
-    model, waiting = scenarios.first_model(), []
+    model, waiting = model or scenarios.first_model(), []
     opt = torch.optim.SGD(model.parameters(), 0.1)
     for step in steps:
         waiting += items_of([step])
@@ -121,7 +121,10 @@ def naive_weights(steps, n_acc=1, reduction="mean"):
 @pytest.mark.parametrize(
     "name, settings",
     [
-        *((name, {}) for name in ("budget", "seven_batches", "one_batch", "skipped_items", "cancelled_batches")),
+        *(
+            (name, {})
+            for name in ("budget", "packed", "seven_batches", "one_batch", "skipped_items", "cancelled_batches")
+        ),
         ("no_validation_set", {}),
         ("accumulation", {"n_acc": 25}),
         ("summed_loss", {"reduction": "sum"}),
@@ -139,6 +142,20 @@ def test_each_item_counts_once_an_epoch_although_seeds_differed(run):
     assert items_of(steps) == sorted(TRAIN * 2)
     assert len({len(batch) for step in steps for batch in step}) > 2
     assert steps_of(run["with_workers"]) == steps
+
+
+def test_packing_processes_get_random_batches_of_like_work(run):
+    steps = steps_of(run["packed"])
+    totals = [list(map(sum, step)) for step in steps]
+    assert items_of(steps) == sorted(TRAIN * 2) and max(map(max, totals)) <= 250
+    assert max(len(batch) * max(batch) for step in steps for batch in step) > 300
+    assert all(min(step) > 0.8 * max(step) for step in (totals[0], totals[len(totals) // 2]))
+
+
+def test_our_model_packs_on_each_process(run):
+    results = run["our_model_packed"]
+    expected = naive_weights(steps_of(results), model=scenarios.small_cnn().model)
+    assert_close(results[0]["weights"][-len(expected) :], expected)  # after the input's statistics
 
 
 def test_uneven_batches_stay_whole_and_repeats_are_reported(run):
