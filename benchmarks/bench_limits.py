@@ -24,7 +24,7 @@ from benchmarks.harness import Table, memory_mb
 def loaders(n_steps: int, channels: int = 1, **kwargs: object) -> varlen.SeqDataLoaders:
     rng = np.random.default_rng(0)
     xs = [rng.random((channels, n), dtype=np.float32) for n in [n_steps, *rng.integers(20, 200, 199)]]
-    return varlen.SeqDataLoaders.from_arrays(xs, [0, 1] * 100, splits=(range(160), range(160, 200)), **kwargs)
+    return varlen.SeqDataLoaders.from_arrays(xs, [0, 1] * 100, splits=(range(160), range(160, 200)), seed=0, **kwargs)
 
 
 def fit(dls: varlen.SeqDataLoaders) -> None:
@@ -62,7 +62,7 @@ INPUTS: dict[str, Callable[[], object]] = {
     "One item of 10M steps: `SeqNormalize`": partial(loaders, 10**7, batch_tfms=varlen.SeqNormalize()),
     "The same with 6 channels": partial(loaders, 10**7, 6, batch_tfms=varlen.SeqNormalize()),
     "One item of 10M steps: `seq_learner`": lambda: varlen.seq_learner(loaders(10**7)),
-    "One item of 10M steps: its batch of 64": lambda: loaders(10**7).one_batch(),
+    "One item of 10M steps: a padded batch of 64": lambda: loaders(10**7).train.batch_of(range(64)),
     "One item of 10M steps: `fit`": lambda: fit(loaders(10**7)),
     "One item of 10M steps: `fit` with `max_len=500`": lambda: fit(loaders(10**7, pad=varlen.PadBatch(max_len=500))),
     "One item of 10M steps: `show_batch`": lambda: (dl := loaders(10**7).train).show_batch(dl.batch_of([0, 1])),
