@@ -13,6 +13,8 @@ SECTIONS = {
     "planning": "Planning",
     "loading": "Loading",
     "scale": "Scale",
+    "large": "Streams, Arrow and several axes",
+    "large_speed": "The time of streams and Arrow",
     "shapes": "Few shapes",
     "models": "Models",
     "collate": "Dicts",

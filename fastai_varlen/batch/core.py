@@ -64,7 +64,8 @@ class TensorSeq(TensorBase):
         try:
             return super().__torch_function__(func, types, args, kwargs)
         except RuntimeError as error:
-            if func is torch.stack and "equal size" in str(error):
+            # In a worker, torch first sizes the batch by its first item
+            if func in (torch.stack, Tensor.resize_) and re.search("equal size|not resizable", str(error)):
                 raise _Unpadded(*error.args) from None
             raise
 

@@ -74,7 +74,7 @@ class _Values:
         self.column = column
         runs = [_read_run(array) for array in self._arrays()]
         self.buffers = [run.values for run in runs]
-        self.run_of = np.repeat(np.arange(len(runs)), [len(run.shapes) for run in runs])
+        self.run_ends = np.cumsum([len(run.shapes) for run in runs])
         self.starts = np.concatenate([run.edges[:-1] for run in runs])
         self.shapes, self.uneven, self.null_lists, self.null_values = (
             np.concatenate([getattr(run, name) for run in runs])
@@ -158,7 +158,11 @@ class ArrowSequences(Sequences):
     def rows(self, idxs: slice | NDArray, dtype: DTypeLike | None = None) -> Rows:
         values, rows, lens, shape = self._values, self._rows[idxs], self.lens[idxs], self.item_shape
         starts, buffers = values.starts[rows], values.buffers
-        places = zip(values.run_of[rows].tolist(), starts.tolist(), (starts - lens * math.prod(shape)).tolist())
+        places = zip(
+            values.run_ends.searchsorted(rows, "right").tolist(),
+            starts.tolist(),
+            (starts - lens * math.prod(shape)).tolist(),
+        )
         views = [buffers[run][start:stop] for run, start, stop in places]
         if len(shape) > 1:
             views = [view.reshape(shape) for view in views]
