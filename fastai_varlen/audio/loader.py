@@ -29,6 +29,7 @@ from .read import recording_level
 from .source import Loaded, LoadWindow
 from .window_index import WindowIndex
 from ..base.checks import Ints, check_choice, check_count
+from ..base.protocols import ChangesLens
 from ..base.scope import item_uniforms, scan
 from ..batch.core import Padded, plain
 from ..items.sources import lens_after
@@ -108,7 +109,7 @@ def _read_windows(dl: WindowDL, idxs: Ints, shifts: NDArray | None = None) -> li
 
 def _drops_fill(dl: WindowDL) -> bool:
     "A crop or a stretch must see only the recording, so a short window is then padded with the batch instead."
-    augments = any(hasattr(tfm, "out_lens") and tfm.split_idx == 0 for tfm in dl.after_item.fs)
+    augments = any(tfm.split_idx == 0 and isinstance(tfm, ChangesLens) for tfm in dl.after_item.fs)
     return augments and dl.training and dl.source.fill != "repeat"
 
 

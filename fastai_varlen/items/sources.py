@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.checks import Ints, as_lens
+from ..base.protocols import ChangesLens
 from ..batch.core import Dim
 from .datasets import Indexable, field_lists, raw_items, source_places
 from .sequences import Sequences
@@ -55,7 +56,7 @@ def lens_after(
 ) -> Ints:
     "`lens` after those of `tfms` that have an `out_lens` method."
     for tfm in tfms:
-        if hasattr(tfm, "out_lens") and tfm.split_idx in (None, split_idx):
+        if tfm.split_idx in (None, split_idx) and isinstance(tfm, ChangesLens):
             lens = np.asarray(tfm.out_lens(lens))
     return lens
 

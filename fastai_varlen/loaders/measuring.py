@@ -19,6 +19,7 @@ from fasttransform import Transform, compose_tfms
 
 from ..base.arrow import arrow_table
 from ..base.checks import Ints
+from ..base.protocols import ChangesLens
 from ..base.scope import DrawScope, scan
 from ..batch.core import Dim, TensorSteps, TensorTranscript
 from ..batch.keys import KeyPath
@@ -68,7 +69,7 @@ def _n_axes(shaper: FieldShaper) -> int:
 
 def _scanned_tfms(dl: MeasuredDL) -> list[Transform]:
     "Transforms from the first with `out_lens` on are not run: `lens_after` asks them instead."
-    return list(takewhile(lambda tfm: not hasattr(tfm, "out_lens"), dl.after_item.fs))
+    return list(takewhile(lambda tfm: not isinstance(tfm, ChangesLens), dl.after_item.fs))
 
 
 def _dict_lens(dl: MeasuredDL, at: int, paths: Sequence[KeyPath]) -> Ints | None:

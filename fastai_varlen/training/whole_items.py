@@ -28,6 +28,7 @@ from ..loaders.measuring import MeasuredDL
 from ..loaders.peek import input_shapers, with_lengths
 from ..loaders.planned import PlannedDL
 from ..loaders.sequence import SequenceDL
+from ..nn.losses import LengthAwareLoss
 from ..nn.signature import inner_model
 from ..planning.plan import Plan
 from ..planning.table import item_costs
@@ -98,7 +99,7 @@ def _keeps_steps(learn: Learner) -> bool:
     model, probe = inner_model(learn.model), torch.tensor([63, 64])
     strides = isinstance(model, ChangesLens) and not torch.equal(model.out_lens(probe), probe)
     resampled = any(isinstance(tfm, ChangesLens) for tfm in learn.dl.after_batch.fs)
-    return not (strides or resampled or hasattr(learn.loss_func, "with_lens"))
+    return not (strides or resampled or isinstance(learn.loss_func, LengthAwareLoss))
 
 
 def _rows_in_a_call(dl: TfmdDL, shaper: FieldShaper) -> int:
