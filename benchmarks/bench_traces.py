@@ -39,8 +39,8 @@ def window_memory() -> Table:
                 rows.append(process.submit(window_epoch, Path(name), per_step).result())
     return Table(
         "Windows over a mapped trace",
-        f"Anonymous memory (`RssAnon`) of a fresh process, read after every batch of one epoch of `window={WINDOW}` over "
-        f"a `Ragged` store of {TRACE_BYTES / 1e9:g} GB: one trace of 8 channels.",
+        f"Anonymous memory (`RssAnon`) of a fresh process, read after every batch of one epoch of windows of "
+        f"{WINDOW} steps over a `Ragged` store of {TRACE_BYTES / 1e9:g} GB: one trace of 8 channels.",
         rows,
     )
 
