@@ -41,7 +41,7 @@ from fastai_varlen.datablock.table_arguments import (
 from .table_channels import TableChannels
 from .targets import Block, Targets, target_kind
 from .time_grid import Freq
-from .windows import SplitWindows, window_grid
+from .windows import SplitWindows, refuse_bare_trace, window_grid
 from ..items.columns import ColumnItems
 from ..items.datasets import field_lists
 from ..items.missing import check_nan_choice
@@ -140,10 +140,11 @@ class SeqDataLoaders(SchemaDataLoaders):
     ) -> SeqDataLoaders:
         "Loaders from a list of sequences and their targets."
         check_nan_choice(nan)
+        if grid := window_grid(window, hop, tail, gap):
+            refuse_bare_trace(xs, ys)
         ys, y_block, xs = *arrow_targets(ys, xs, y_block), arrow_inputs(xs, given_axis(pad, dim, kwargs), nan, ys)
         xs = xs if isinstance(xs, Sequences) else list(map(from_arrow, xs))
         pad = choose_pad(pad, xs.dim if dim is None and isinstance(xs, Sequences) else dim, kwargs.get("before_batch"))
-        grid = window_grid(window, hop, tail, gap)
         given, channels = read_inputs(xs, time_axis(pad), nan, copy=grid is None)
         inputs, target = with_targets(given, ys, y_block, nan, copy=grid is None)
         spans = SplitArguments(valid_pct, splits, splitter, groups, stratify, gap, seed).spans(

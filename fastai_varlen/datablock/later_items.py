@@ -12,6 +12,7 @@ import pandas as pd
 from fastai.data.core import Datasets
 from fastcore.foundation import L
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..base.arrow import arrow_table, from_arrow
 from .arrow_inputs import arrow_inputs
@@ -19,8 +20,10 @@ from .long_tables import LongTable
 from .schema import Schema
 from .static import Static, ToStatic, static_table
 from .steps import Steps
+from .targets import trimmed_targets
 from ..items.columns import ColumnItems
 from ..items.datasets import field_lists
+from ..items.missing import trimmed_len
 from ..items.sequences import Sequences
 
 # %% auto #0
@@ -49,6 +52,14 @@ def _without_arrow(
     if table is not None and arrow_table(items) is not None:
         return from_arrow(items)
     return arrow_inputs(items, schema.dim if schema and isinstance(schema.dim, int) else None, nan)  # type: ignore[return-value]
+
+
+def _trimmed(item: object, dim: int) -> object:
+    "A sample whose per-step target is as long as its input will be without its NaN tail."
+    if not isinstance(item, tuple) or not isinstance(x := item[0], np.ndarray | Tensor):
+        return item
+    full, lens = np.array([x.shape[dim]]), np.array([trimmed_len(np.asarray(x), dim)])
+    return *item[:-1], trimmed_targets(np.fromiter(item[-1:], object), full, lens)[0]
 
 
 def _has_names(item: object) -> bool:
@@ -94,6 +105,8 @@ def read_test_items(
             raise TypeError("`test_dl` takes a list of items, and this is one DataFrame. Pass `[df]`.")
     if not isinstance(items, list | tuple | L):
         return items, None
+    if nan == "trim" and with_labels and schema is not None and schema.per_step:
+        items = [_trimmed(item, schema.shape.index(-1)) for item in items]
     first = items[0]
     if isinstance(first, tuple) and first and np.ndim(first[0]) + 1 == item_ndim:  # a sequence, and no (x, y)
         return list(map(list, items)), None

@@ -96,6 +96,11 @@ class Schema:
         axes = [axis % ndim for axis in (dim if isinstance(dim, tuple) else (dim,))]
         return cls(dtype, tuple(-1 if at in axes else n for at, n in enumerate(items[0].shape)), dim, channels)
 
+    @property
+    def per_step(self) -> bool:
+        "Does the target line up with the steps?"
+        return self.target in ("tagging", "multi-label tagging", "regression at each step")
+
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(ours in (-1, n) for ours, n in zip(self.shape, shape))
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from fastai.data.block import TransformBlock
 from fastai.data.core import TfmdLists
 from fastai.data.transforms import ItemGetter
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..base.checks import Ints, check_count
 from ..base.scope import DrawScope
@@ -24,7 +25,7 @@ from ..items.windows import TargetWindows
 from ..planning.windows import StepGrid, Windows
 
 # %% auto #0
-__all__ = ['window_grid', 'split_in_time', 'SplitWindows', 'window_targets']
+__all__ = ['window_grid', 'refuse_bare_trace', 'split_in_time', 'SplitWindows', 'window_targets']
 
 # %% ../../nbs/datablock/windows.ipynb #f9ec51cb
 def window_grid(window: int | None, hop: int | None, tail: str = "pad", gap: int | None = None) -> StepGrid | None:
@@ -35,6 +36,16 @@ def window_grid(window: int | None, hop: int | None, tail: str = "pad", gap: int
         return None
     check_count("window", window)
     return StepGrid(window, max(window // 2, 1) if hop is None else hop, tail)
+
+# %% ../../nbs/datablock/windows.ipynb #0a4c4c49
+def refuse_bare_trace(xs: object, ys: object) -> None:
+    "Raise if `xs` is one trace, whose channels or steps would be taken for the items."
+    if isinstance(xs, np.ndarray | Tensor) and xs.dtype != object and isinstance(ys, Sized):
+        is_one = xs.ndim == 1 or (xs.ndim == 2 and len(ys) != len(xs))
+    else:
+        is_one = isinstance(xs, pd.DataFrame | pd.Series) and xs.iloc[:1].to_numpy().dtype != object
+    if is_one:
+        raise ValueError("`xs` is a list of sequences, and this looks like one. Pass `[xs]` and `[ys]` for one trace.")
 
 # %% ../../nbs/datablock/windows.ipynb #fab1d93e
 def split_in_time(length: int, valid_pct: float, gap: int) -> list[Windows]:

@@ -34,9 +34,6 @@ from ..planning.windows import SLIVER, Windows, window_weights
 __all__ = ['predict_sequences']
 
 # %% ../../nbs/tools/predict.ipynb #6c48318d
-_PER_STEP = ("tagging", "multi-label tagging", "regression at each step")
-
-
 class Predictions(list):
     "A tensor for each item."
 
@@ -101,7 +98,7 @@ def predict_sequences(
         dl = dls.test_dl(xs, **given)
         found, ids = Predictions(map(plain, learn.get_preds(dl=dl)[0])), vars(dl).get("ids")
     else:
-        per_step, grid = dls.schema.target in _PER_STEP, replace(dls.grid, hop=dls.grid.hop if hop is None else hop)
+        per_step, grid = dls.schema.per_step, replace(dls.grid, hop=dls.grid.hop if hop is None else hop)
         if per_step:  # every step needs a window
             grid = replace(grid, hop=min(grid.hop, grid.width), tail=grid.tail.replace("drop", "shift"))
         items, ids = dls.read_items(xs, static=static)

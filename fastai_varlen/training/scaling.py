@@ -147,6 +147,13 @@ def fit_scaling(
 class UnitGradients(Callback):
     "Give a model that scales its outputs the gradients of standardised targets."
 
+    def before_fit(self) -> None:
+        # Weights that were loaded since the last fit may have changed the width of the head
+        for weights in getattr(inner_model(self.model), "head", self.model).parameters():
+            state = getattr(self.opt, "state", {}).get(weights, {})
+            if any(isinstance(one, Tensor) and one.ndim == 2 and one.shape != weights.shape for one in state.values()):
+                state.clear()
+
     def after_pred(self) -> None:
         scale = getattr(inner_model(self.model), "target_scale", None)
         if scale is not None and self.training and self.pred.requires_grad and (degree := _degree(self.loss_func)):

@@ -133,6 +133,7 @@ def test_nan_tails_are_padding_on_request():
     dls = SeqDataLoaders.from_arrays(xs, ys, nan="trim", valid_pct=0)
     assert [(x.shape[1], len(y)) for x, y in dls.train_ds] == [(5, 5), (2, 2), (5, 5)]
     assert dls.test_dl(xs[1:2]).one_batch()[0].shape == (1, 2, 2)
+    assert dls.test_dl([(xs[1], ys[1])], with_labels=True).one_batch()[1].tolist() == [[0, 1]]
     xs[2, 0, 4] = NAN
     with pytest.raises(ValueError, match="item 2.*only NaN at the end, in every channel"):
         SeqDataLoaders.from_arrays(xs, list("aba"), nan="trim", valid_pct=0)

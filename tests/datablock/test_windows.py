@@ -83,6 +83,12 @@ def test_unusable_windows_are_refused(ys, kwargs, message):
         SeqDataLoaders.from_arrays([TRACE], ys, **kwargs)
 
 
+@pytest.mark.parametrize("trace", [TRACE, TRACE[0], pd.DataFrame(TRACE.T)])
+def test_a_trace_outside_a_list_is_refused(trace):
+    with pytest.raises(ValueError, match=r"Pass `\[xs\]` and `\[ys\]`"):
+        SeqDataLoaders.from_arrays(trace, TAGS, window=10)
+
+
 @pytest.mark.parametrize("kwargs", [{}, {"tail": "drop"}, {"tail": "shift"}, {"tail": "all"}, {"hop": 30}])
 def test_stitching_gives_every_step_its_own_answer(kwargs):
     dls = SeqDataLoaders.from_arrays([TRACE], [TRACE.T.repeat(2, 1) / 7], window=10, **kwargs)

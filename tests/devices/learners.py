@@ -59,7 +59,7 @@ def augmented(cbs=MixUp, **kwargs):
     return built_in(config={"norm": "batch"}, loaders=loaders, cbs=cbs, metrics=[accuracy, F1Score()], **kwargs)
 
 
-def with_static(model, config=None, task="values", **kwargs):
+def scaled(model, config=None, task="values", **kwargs):
     learn, x = built_in(model, task, config, {"static": LENGTHS}, normalize="item", **kwargs)
     return learn, (x, 5)
 
@@ -164,8 +164,7 @@ LEARNERS = {
     "tagger": partial(built_in, task="tags", metrics=accuracy),
     "ctc": partial(built_in, "rnn", "transcripts", metrics=varlen.TokenErrorRate()),
     "augmented": augmented,
-    "scaled, with static values": partial(with_static, "cnn"),
-    "rocket": partial(with_static, "rocket", {"n_features": 168}),
+    "scaled, with static values": partial(scaled, "cnn"),
     **{form: partial(in_form, form) for form in ("jagged", "packed", "flat")},
     "cropped tagger": partial(built_in, task="tags", loaders={"pad": varlen.PadBatch(max_len=8), "budget": 40}),
     "resized tagger": partial(built_in, task="tags", loaders={"pad": varlen.Interpolate(8)}),

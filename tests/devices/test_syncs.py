@@ -6,7 +6,7 @@ import torch
 from fastai.callback.core import Callback
 
 import fastai_varlen.all as varlen
-from tests.devices.learners import SMALL, TASKS, TOKENS, YS, arrays, augmented, built_in, with_static
+from tests.devices.learners import SMALL, TASKS, TOKENS, YS, arrays, augmented, built_in, scaled
 from tests.devices.pretend import DEVICE
 from tests.toys import quiet
 
@@ -48,7 +48,7 @@ def test_nor_have_augmentation_batch_norm_and_left_padding(gpu, pack):
 @pytest.mark.parametrize("pack", [True, False], ids=["packed", "padded"])
 @pytest.mark.parametrize("task", ["values", "tags"])
 def test_nor_have_scaling_and_static_values(gpu, task, pack):
-    assert syncs_before_backward(gpu, with_static("cnn", task=task, pack=pack)[0]) == []
+    assert syncs_before_backward(gpu, scaled("cnn", task=task, pack=pack)[0]) == []
 
 
 def test_a_sync_would_be_counted(gpu):

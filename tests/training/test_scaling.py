@@ -133,6 +133,7 @@ def test_weights_bring_their_own_scaling():
         second = learner(ys=ys, **loading).load("weights")
         assert torch.equal(second.get_preds()[0], first.get_preds()[0])
         assert fitted(second, 1).opt.state_dict()["state"][-2]["step"] == 12  # the optimiser goes on
+    assert fitted(fitted(learner(ys=ys), 1).load("weights", with_opt=False), 1).model.item_scale is None
 
 
 @pytest.mark.parametrize("per_step, loss", [(False, None), (False, L1LossFlat()), (True, None)])
