@@ -68,7 +68,8 @@ from .nn.by_length import ByLength
 from .nn.ctc import CTCLoss
 from .nn.layers import MaskedBatchNorm, MaskedConv, MaskedResBlock, MaskedSequential, StepNorm
 from .nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
-from .nn.metrics import OnRealSteps, TokenErrorRate, masked_accuracy
+from .nn.metrics import OnRealSteps, TokenErrorRate, WordErrorRate, masked_accuracy
+from .nn.model_loss import ModelLoss
 from .nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
 from fastai_varlen.nn.pooling import (
     MaskedAttentionPool,

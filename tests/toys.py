@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import fastai.callback.all  # noqa: F401
 import numpy as np
@@ -97,3 +98,15 @@ def run_python(code):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=env, timeout=200)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+class Bigrams(nn.Embedding):
+    """A causal language model that is called as Hugging Face's are."""
+
+    def __init__(self, n_tokens):
+        super().__init__(n_tokens, n_tokens)
+
+    def forward(self, input_ids, attention_mask=None, position_ids=None, labels=None):
+        logits = super().forward(input_ids)
+        loss = None if labels is None else nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:])
+        return SimpleNamespace(logits=logits, loss=loss)

@@ -5,7 +5,7 @@
 # %% ../../nbs/datablock/step_targets.ipynb #7a38ef7c
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
@@ -86,6 +86,13 @@ def sorted_labels(labels: Iterable) -> list[Hashable]:
         raise TypeError(f"The labels mix types, as in {labels[:5]}. Convert them all with `str`.") from error
 
 
+def _in_order_of_ids(ids: Mapping) -> list[Hashable]:
+    is_numbered = (
+        set(ids.values()) == set(range(len(ids))) if all(isinstance(at, int) for at in ids.values()) else False
+    )
+    return sorted(ids, key=ids.__getitem__) if is_numbered else list(ids)
+
+
 def _as_steps(y: StepTarget, dim: int, columns: Names | None = None) -> NDArray:
     "One target as an array with time first."
     if isinstance(y, Tensor):
@@ -120,6 +127,7 @@ class ToSteps(SeqSource):
     loss_func: nn.Module  # Chosen at set-up
     is_set_up = False  # By a factory, from more than the items that it makes
     regression: bool | None = None
+    found_vocab = False  # In the targets, rather than given?
     columns: Names | None = None  # Of targets that are DataFrames, which are matched by name
 
     def __init__(
@@ -135,6 +143,8 @@ class ToSteps(SeqSource):
             raise ValueError(
                 "`regression=True` is for amounts at each step, so it takes no `vocab` or `aligned=False`."
             )
+        if isinstance(vocab, Mapping):  # a tokenizer's, which is in no particular order
+            vocab = _in_order_of_ids(vocab)
         self.vocab: CategoryMap = None if vocab is None else CategoryMap(list(vocab), sort=False)
         self.aligned, self.given_dim, self.regression = aligned, dim, regression
         self.step_shape: tuple[int, ...] = ()  # Of the values at one step
@@ -156,7 +166,7 @@ class ToSteps(SeqSource):
                 "A transcript holds labels, and these targets hold floats or rows. Convert them to labels."
             )
         if self.vocab is None and not self.has_values:
-            self.vocab = CategoryMap(sorted_labels(labels - {IGNORE_INDEX}), sort=False)
+            self.vocab, self.found_vocab = CategoryMap(sorted_labels(labels - {IGNORE_INDEX}), sort=False), True
             if self.aligned and not self.is_text:
                 warn_of_lookalikes(self.vocab, what="labels")
         self.c = int(np.prod(self.step_shape)) if self.has_values else len(self.vocab) + (not self.aligned)
@@ -261,7 +271,7 @@ class _EncodedWindows(StoredColumn):
 # %% ../../nbs/datablock/step_targets.ipynb #a8d379b8
 def SeqTargetBlock(
     vocab: Sequence[Hashable]
-    | None = None,  # The labels, in the order of the outputs; `None` reads them from every split
+    | None = None,  # The labels in the order of the outputs, or the id of each; `None` reads them from every split
     *,
     aligned: bool = True,  # One target step for each input step? If not, it is a transcript
     dim: int = 0,  # The time axis of a target with several values a step: 0 or -1

@@ -92,6 +92,13 @@ def field_lists(dataset: Indexable | None) -> list[TfmdLists]:
     return list(dataset.tls) if isinstance(dataset, Datasets) else [dataset] if isinstance(dataset, TfmdLists) else []
 
 
+def target_encoder(dls: object) -> Any:
+    "The transform that numbers the labels of the first target, and has them as its `vocab`, if there is one."
+    lists = field_lists(dataset := getattr(dls, "train_ds", None))
+    tfms = [tfm for one in lists[getattr(dataset, "n_inp", 1) :][:1] for tfm in one.tfms.fs]
+    return next((tfm for tfm in reversed(tfms) if getattr(tfm, "vocab", None) is not None), None)
+
+
 def raw_items(dataset: Datasets) -> Indexable:
     "The items before any transform, indexed by position."
     items = dataset.items if field_lists(dataset) else dataset

@@ -25,7 +25,7 @@ _PASSED_BY_FASTAI = {"process", "shuffled", "seq_len"}  # by `Interpretation`, `
 _PLAN_IT = "This loader plans its own batches. Subclass `PlannedDL` and override `plan`, or pass `get_idxs=`."
 _REFUSED = {
     **dict.fromkeys(("sampler", "batch_sampler", "shuffle_fn", "sample", "create_batches"), _PLAN_IT),
-    "collate_fn": "Pass a transform such as `PadBatch` as `before_batch=`, or a function as `create_batch=`.",
+    "collate_fn": "That is for `BucketDL`. Here, pass a function as `create_batch=`.",
     "sort_func": "Pass a function of the raw item as `length_func=`.",
     "res": "Pass the lengths as `lens=`.",
 }

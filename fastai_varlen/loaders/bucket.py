@@ -90,7 +90,7 @@ class BucketDL(MeasuredDL):
         balance: bool = False,  # Does training draw every class equally often?
         cost: CostFunc | None = None,  # Rising cost of one item at each width, which the budget then sums
         n_widths: int | None = None,  # Pad to at most this many widths, as `torch.compile` likes
-        **kwargs: Any,  # `with_lens`, and those of `TfmdDL`: `shuffle`, `num_workers`, `before_batch` and so on
+        **kwargs: Any,  # `with_lens`, `collate_fn`, and those of `TfmdDL`, such as `shuffle` and `num_workers`
     ):
         self.lens, self._lens_given, self.length_func = cast(Ints, lens), lens is not None, length_func
         self.budget, self.cost, self.mix, self.by = budget, cost, mix, by

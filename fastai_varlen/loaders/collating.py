@@ -5,7 +5,7 @@
 # %% ../../nbs/loaders/collating.ipynb #2fd764d6
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastai.data.load import SkipItemException
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..base.checks import Ints
 from ..base.scope import load_named
+from ..batch.dicts import DictBatch
 from ..batch.keys import is_dict
 from ..batch.samples import columns_of, fields_of, has_fields, like_sample
 from ..items.caching import dataset_columns
@@ -24,6 +25,7 @@ from .planned import PlannedDL
 from ..tfms.batchwise import run_beside_lens, with_lens_of, without_lens
 from ..tfms.collator import Collator
 from ..tfms.lazy import Lazily
+from ..tfms.own_collator import MeasureDict, collate_with
 from ..tfms.router import ShapeFields, is_text_padder
 
 # %% auto #0
@@ -35,9 +37,12 @@ class CollatingDL(PlannedDL):
 
     with_lens: bool
     columns: list[Column]
+    collate_fn: Callable[[list], Any] | None = None  # The user's, in place of the transforms that pad
 
     def prepare_dataset(self) -> None:
         self._choose_columns()
+        if self.collate_fn is not None and self.n and issubclass(self.field_kinds()[0], Mapping):
+            self.shaper.default = MeasureDict()
         if self.shaper.n_inp is None and self.n:
             self.shaper.n_inp = max(len(self.field_kinds()) - 1, 1)
         for shaper in self.shaper.overrides if self.n and self.lineage.from_source else ():
@@ -121,7 +126,7 @@ class CollatingDL(PlannedDL):
 
     def fetch(self, idxs: Ints) -> Any:
         stored = self._stored_columns()
-        per_item = self._has_item_tfms() or len(self.before_batch.fs) > 1
+        per_item = self._has_item_tfms() or len(self.before_batch.fs) > 1 or self.collate_fn is not None
         if not stored or per_item or not self._is_stock("create_item", "do_item", "do_batch", "create_batch"):
             return super().fetch(idxs)
         columns, kinds = [column.take(idxs) for column in stored], [column.kind for column in stored]
@@ -130,11 +135,15 @@ class CollatingDL(PlannedDL):
     def do_batch(self, samples: Sequence) -> Any:
         tfms, lens_for, split_idx = list(self.before_batch.fs), self._lens_for(), self.before_batch.split_idx
         shaper, at = self.shaper, tfms.index(self.shaper)
+        if self.collate_fn is not None:
+            samples = compose_tfms(samples, tfms[:at] + tfms[at + 1 :], split_idx=split_idx)
+            return collate_with(self.collate_fn, samples, with_lens=self.viewing.lens)
         replaces_text_pad = lens_for or shaper.overrides
         before = [tfm for tfm in tfms[:at] if not (replaces_text_pad and is_text_padder(tfm))]
         samples = compose_tfms(samples, before, split_idx=split_idx)
         if not tfms[at + 1 :] and self._is_stock("create_batch"):
-            return self._collate(samples, lens_for)
+            batch = self._collate(samples, lens_for)
+            return (batch,) if self.viewing.lens and isinstance(batch, DictBatch) else batch  # a learner needs fields
         shaped = shaper(samples, 0 if self.training else 1, lens_for if self.lens_asked else 0)
         shaped = list(compose_tfms(shaped, tfms[at + 1 :], split_idx=split_idx))
         batch = self.retain(self.create_batch(shaped), shaped)

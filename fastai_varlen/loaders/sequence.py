@@ -5,7 +5,7 @@
 # %% ../../nbs/loaders/sequence.ipynb #50a760fb
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -61,9 +61,12 @@ class SequenceDL(CollatingDL):
         bs: int = 64,  # Items in a batch
         *,
         with_lens: bool = False,  # Put a `Padded` in each input slot, whatever the transforms say?
+        collate_fn: Callable[[list], Any] | None = None,  # Your own collator, which then does the padding
         **kwargs: Any,  # For `PlannedDL`
     ):
-        self.with_lens = with_lens
+        if collate_fn is not None and not callable(collate_fn):
+            raise TypeError(f"`collate_fn` makes a batch of a list of samples, so it cannot be {collate_fn!r:.60}.")
+        self.with_lens, self.collate_fn = with_lens, collate_fn
         kwargs["before_batch"] = with_shape_fields(kwargs.get("before_batch"), dataset)
         super().__init__(dataset, bs, **kwargs)
 
@@ -121,8 +124,10 @@ class SequenceDL(CollatingDL):
     def _retain_dl(self, batch: Any) -> Any:
         if "_types" not in vars(self):
             self._one_pass()
-        if not isinstance(self._types, dict):
-            return _retain(batch, self._types)
+        if isinstance(batch, DictBatch):
+            return batch
+        if not isinstance(self._types, dict):  # a learner's batch is a tuple, even of samples that are bare dicts
+            return batch if isinstance(fields_of(batch)[0], DictBatch | DictList) else _retain(batch, self._types)
         (types,) = self._types.values()
         return tuple(_retain(field, types[at] if at < len(types) else None) for at, field in enumerate(batch))
 

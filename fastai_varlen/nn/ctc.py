@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -30,23 +31,34 @@ class TensorFrames(TensorBase):
     "CTC logits whose padded steps are certain blanks, and so change neither the loss nor the decoding."
 
 
-def best_path(scores: Tensor) -> Tensor:
+def _place_of(blank: int | None, n_out: int) -> int:
+    if blank is not None and not -n_out <= blank < n_out:
+        raise ValueError(f"`blank={blank}` is not among the model's {n_out} outputs, which count from 0.")
+    return (-1 if blank is None else blank) % n_out
+
+
+def best_path(scores: Tensor, blank: int | None = None) -> Tensor:
     "The labels of one item's `(time, classes)` scores: the best class at each step, without repeats or blanks."
     path = plain(scores).argmax(-1).unique_consecutive()
-    return path[path != scores.shape[-1] - 1]
+    return path[path != _place_of(blank, scores.shape[-1])]
 
 # %% ../../nbs/nn/ctc.ipynb #68ef001b
 class CTCLoss(nn.Module):
     "The CTC loss of `(bs, time, classes + 1)` logits, divided for each item by the length of its target."
 
+    blank: int | None = None
+
     def __init__(
         self,
         *,
+        blank: int | None = None,  # The output that means no label; `None` is the last, or a pretrained model's own
         zero_infinity: bool = False,  # Give an item with too few steps for its target the loss 0, rather than raise?
         reduction: str = "mean",  # Over items: `"mean"`, `"sum"` or `"none"`
     ):
         super().__init__()
-        self.zero_infinity, self.reduction = zero_infinity, check_reduction(reduction)
+        if blank is not None and not isinstance(blank, Integral):
+            raise TypeError(f"`blank` is the number of an output, such as 0, not {blank!r}.")
+        self.blank, self.zero_infinity, self.reduction = blank, zero_infinity, check_reduction(reduction)
 
     def with_lens(
         self,
@@ -56,8 +68,9 @@ class CTCLoss(nn.Module):
         describe: Callable[[int], str] = "item {} of the batch".format,  # Names a row, for errors
     ) -> TensorFrames:
         "`pred` with its padding made harmless, as a `LengthAwareLoss` gives it."
-        blank = F.pad(pred.new_full((pred.shape[-1] - 1,), _NEVER), (0, 1))
-        frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), plain(blank))
+        is_blank = torch.arange(pred.shape[-1], device=pred.device) == _place_of(self.blank, pred.shape[-1])
+        blank = torch.where(is_blank, 0, _NEVER).to(pred.dtype)
+        frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), blank)
         self._batch = on_host(lens), describe
         return frames.as_subclass(TensorFrames)
 
@@ -76,10 +89,17 @@ class CTCLoss(nn.Module):
             raise ValueError("`CTCLoss` needs the output's lengths. Add `VarLenCallback()`, or pass them as `lens`.")
         # The checks, and the lengths that the kernel takes, are worked out on the host
         (lens, describe), pred, labels, targ = self._batch, plain(pred), plain(targ), on_host(targ)
-        real, blank = targ != IGNORE_INDEX, pred.shape[-1] - 1
-        if (targ >= blank).any():
+        real, n_out, blank = targ != IGNORE_INDEX, pred.shape[-1], _place_of(self.blank, pred.shape[-1])
+        if (wrong := (targ >= n_out) | (targ == blank)).any():
+            label, item = int(targ[wrong].max()), describe(int(wrong.nonzero()[0, 0]))
+            if blank == n_out - 1:
+                raise ValueError(
+                    f"Label {label} needs {label + 2} outputs, since the last is the blank. If another is, pass "
+                    "`CTCLoss(blank=...)`."
+                )
             raise ValueError(
-                f"Label {int(targ.max())} needs {int(targ.max()) + 2} outputs, since the last is the blank."
+                f"The target of {item} holds {label}, but the model's labels are below {n_out}, and {blank} is the "
+                "blank. Number them as the model does."
             )
         n_labels = real.sum(1)
         needed = n_labels + ((targ[:, 1:] == targ[:, :-1]) & real[:, 1:]).sum(1)  # a blank parts repeated labels
@@ -102,5 +122,5 @@ class CTCLoss(nn.Module):
 
     def decodes(self, x: Tensor | SeqList) -> Tensor | SeqList:
         "Each item's best path: a list for a list of items, and padded with `IGNORE_INDEX` for a tensor."
-        paths = [best_path(scores) for scores in x]
+        paths = [best_path(scores, self.blank) for scores in x]
         return SeqList(paths) if isinstance(x, SeqList) else pad_sequence(paths, True, IGNORE_INDEX)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
+from itertools import groupby
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -16,11 +17,12 @@ from fastai.metrics import AccumMetric, LossMetric, accuracy
 from torch import Tensor
 
 from ..batch.core import IGNORE_INDEX
+from ..items.datasets import target_encoder
 from .ctc import best_path
 from .losses import in_step, is_labelled
 
 # %% auto #0
-__all__ = ['masked_accuracy', 'OnRealSteps', 'edit_distance', 'AdditiveMetric', 'is_additive', 'TokenErrorRate']
+__all__ = ['masked_accuracy', 'OnRealSteps', 'edit_distance', 'AdditiveMetric', 'is_additive', 'TokenErrorRate', 'WordErrorRate']
 
 # %% ../../nbs/nn/metrics.ipynb #a8504ac9
 class _StepsAsItems:
@@ -120,11 +122,42 @@ class TokenErrorRate(Metric):
         self.total, self.count = 0, 0
 
     def accumulate(self, learn: Learner) -> None:
+        blank = getattr(getattr(learn, "loss_func", None), "blank", None)
         for scores, targ in zip(learn.to_detach(learn.pred), learn.to_detach(learn.yb[0]).tolist()):
-            labels = [label for label in targ if label != IGNORE_INDEX]
-            self.total += edit_distance(best_path(scores).tolist(), labels)
-            self.count += len(labels)
+            expected = self.units(learn, [label for label in targ if label != IGNORE_INDEX])
+            self.total += edit_distance(self.units(learn, best_path(scores, blank).tolist()), expected)
+            self.count += len(expected)
+
+    def units(self, learn: Learner, ids: list[int]) -> Sequence[Hashable]:
+        "What the edits are counted in."
+        return ids
 
     @property
     def value(self) -> float | None:
         return self.total / self.count if self.count else None
+
+# %% ../../nbs/nn/metrics.ipynb #f6b47c4e
+class WordErrorRate(TokenErrorRate):
+    "For `CTCLoss`: the edits of whole words, over the number of words in the targets."
+
+    def __init__(
+        self,
+        separator: str | int | None = None,  # The label between words, or its id; `None` is the vocabulary's " " or "|"
+    ):
+        self.separator = separator
+
+    def _separator_id(self, learn: Learner) -> int:
+        if isinstance(self.separator, int):
+            return self.separator
+        known = getattr(getattr(target_encoder(learn.dls), "vocab", None), "o2i", {})
+        labels = [" ", "|"] if self.separator is None else [self.separator]
+        if not (found := [known[label] for label in labels if label in known]):
+            raise ValueError(
+                f"The loaders have no label {' or '.join(map(repr, labels))} to part words. Pass its id as "
+                "`WordErrorRate(separator=...)`. If each label is a word, use `TokenErrorRate`."
+            )
+        return found[0]
+
+    def units(self, learn: Learner, ids: list[int]) -> Sequence[Hashable]:
+        runs = groupby(ids, self._separator_id(learn).__eq__)
+        return [" ".join(map(str, word)) for is_gap, word in runs if not is_gap]

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
@@ -15,6 +17,7 @@ from ..base.checks import require
 from ..base.scope import describe_item
 from ..batch.forms import jagged
 from ..batch.keys import Key, KeyPath, Keys, PadKeys, entry_at, is_collection, is_dict, put
+from ..batch.model_inputs import as_row, without_first_labels
 from fastai_varlen.tfms.dict_entries import (
     entry_columns,
     entry_mask,
@@ -104,6 +107,22 @@ def _collate(samples: list, keys: Keys, has_collections: bool) -> Any:
         error.add_note("`collate` pads only the entries of dicts. Put this field in one, or use `PadBatch().collate`.")
         raise
 
+# %% ../../nbs/tfms/collate.ipynb #52341a8e
+def _flattened(samples: list[Mapping]) -> dict[str, Tensor]:
+    Keys.of(None, ["input_ids"], None).check(samples)
+    columns = {"labels": [sample["input_ids"] for sample in samples]} | entry_columns(samples)
+    entries, lens = {}, flat_entry(columns["input_ids"], ("input_ids",))[1]
+    for name in ("input_ids", "labels", "token_type_ids", "position_ids"):
+        if name in columns:
+            entries[name], found = flat_entry(columns[name], (name,))
+            if wrong := [row for row, n in enumerate(found) if n != lens[row]]:
+                raise ValueError(f"{name!r} must be as long as 'input_ids', and is not in {describe_item(wrong[0])}.")
+    if padded := [row for row, mask in enumerate(columns.get("attention_mask", ())) if not np.all(np.asarray(mask))]:
+        raise ValueError(f"The `attention_mask` of {describe_item(padded[0])} has zeros. Tokenize without padding.")
+    row = as_row({name: entry.long() for name, entry in entries.items()}, np.array(lens))
+    # A tensor, so that a loop can move every entry to a device
+    return without_first_labels(row, np.array(lens)) | {"use_cache": torch.tensor(False)}
+
 # %% ../../nbs/tfms/collate.ipynb #02d64f51
 def collate(
     batch: Any,  # The samples; anything but a non-empty list comes back as it is
@@ -111,8 +130,13 @@ def collate(
     pad_keys: PadKeys | None = None,  # The entries to pad along their first axis, each with its value
     nested_keys: Sequence[Key] | None = None,  # The entries to make jagged nested tensors of
     mask_key: Key | None = None,  # Where to put a mask for each padded entry, True at real positions
+    flatten: bool = False,  # Join the items of a causal language model in one row, with no padding?
 ) -> Any:
     "Batch dicts, TensorDicts or tensorclasses, alone or inside tuples and namedtuples, and keep their types."
     if not isinstance(batch, list) or not batch:
         return batch
+    if flatten:
+        if pad_keys or nested_keys or mask_key:
+            raise ValueError("`flatten=True` pads nothing. Leave out `pad_keys`, `nested_keys` and `mask_key`.")
+        return _flattened(batch)
     return _collate(batch, Keys.of(pad_keys, nested_keys, mask_key), _holds(batch[0], is_collection))

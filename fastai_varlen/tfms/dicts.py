@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -94,21 +95,24 @@ class PadDict(Shaper):
     def lens_from_sizes(self, outlines: Sequence[int]) -> Ints:
         return np.array(outlines, dtype=np.int64)
 
-    def _checked(self, values: Sequence | Rows) -> list[Mapping]:
+    def _checked(self, values: Sequence | Rows) -> tuple[list[Mapping], Keys, Sequence[KeyPath]]:
+        "The items, their ragged entries, and those to measure. Items to predict from may lack `labels`."
         values = values.arrays if isinstance(values, Rows) else values
-        items = [as_mapping(value, row) for row, value in enumerate(values)]
-        self.named.check(items)
-        return items
+        items, keys = [as_mapping(value, row) for row, value in enumerate(values)], self.named
+        if ("labels",) in keys.pad and len(keys.pad) > 1 and not any("labels" in item for item in items):
+            keys = replace(keys, pad={path: value for path, value in keys.pad.items() if path != ("labels",)})
+        keys.check(items)
+        return items, keys, [path for path in self._measured if path in keys.ragged] or keys.ragged
 
     def lengths(self, values: Sequence | Rows) -> Ints:
-        items = self._checked(values)
-        lens = [ragged_entry([entry_at(item, path) for item in items], path)[1] for path in self._measured]
+        items, _, measured = self._checked(values)
+        lens = [ragged_entry([entry_at(item, path) for item in items], path)[1] for path in measured]
         return np.max(lens, axis=0) if lens else np.ones(len(items), dtype=np.int64)
 
     def shape(
         self, values: Sequence | Rows, kind: type = dict, places: Places = 0.5, with_lens: bool = False
     ) -> DictBatch:
-        items, keys = self._checked(values), self.named
+        items, keys, measured = self._checked(values)
         entries: dict[KeyPath, Tensor | list] = {}
         lens: dict[KeyPath, list[int]] = {}
 
@@ -124,6 +128,6 @@ class PadDict(Shaper):
                 entries[path] = stack_entry(column, path)
 
         walk_entries(items, keys, batch_entry)
-        item_lens = [max(row) for row in zip(*(lens[path] for path in self._measured))] or [1] * len(items)
+        item_lens = [max(row) for row in zip(*(lens[path] for path in measured))] or [1] * len(items)
         width = int(self.widths(max(item_lens)))
-        return DictBatch(entries, lens, self.named, item_lens, width, self.side, origin_of(cast(Sequence, values)[0]))
+        return DictBatch(entries, lens, keys, item_lens, width, self.side, origin_of(cast(Sequence, values)[0]))

@@ -18,7 +18,7 @@ from ..loaders.view import view_loaders
 from ..nn.by_length import check_call_cost
 from .averages import average_over_labelled
 from .cleanup import BatchGuard
-from .epochs import Epochs, weigh_accumulated
+from .epochs import Accumulation, Epochs
 from .feed import Feeding
 from .forms import FORMS
 from .gather import Gathering
@@ -48,6 +48,7 @@ class VarLenCallback(Callback, LoaderAdapter):
     _pack: bool | None = False
     _call_cost: float | None = None
     _epochs: Epochs
+    _accumulation: Accumulation
     _feeding: Feeding
     _gathering: Gathering
     _whole: WholeItems
@@ -60,7 +61,7 @@ class VarLenCallback(Callback, LoaderAdapter):
         pack: bool | None = False,  # Train on random batches, and leave out their padding? `None`: for our models
         call_cost: float | None = None,  # Of one more group when packing, as in `ByLength`
     ):
-        check_choice("form", form, FORMS)
+        check_choice("form", form, (*FORMS, "pretrained"))
         check_choice("pack", pack, (None, False, True))
         check_call_cost(call_cost)
         self._per_step, self._form, self._pack, self._call_cost = per_step, form, pack, call_cost
@@ -69,13 +70,13 @@ class VarLenCallback(Callback, LoaderAdapter):
     def _make_parts(self) -> None:
         feeding = Feeding(self._form, self._per_step, Packing(self._pack, self._call_cost))
         self.__dict__.update(_epochs=Epochs(), _feeding=feeding, _gathering=Gathering())
-        self.__dict__.update(_whole=WholeItems())
+        self.__dict__.update(_whole=WholeItems(), _accumulation=Accumulation())
 
     def __getstate__(self) -> dict[str, object]:
         return {
             key: one
             for key, one in vars(self).items()
-            if not isinstance(one, Epochs | Feeding | Gathering | WholeItems)
+            if not isinstance(one, Epochs | Accumulation | Feeding | Gathering | WholeItems)
         }
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -108,6 +109,7 @@ class VarLenCallback(Callback, LoaderAdapter):
             self._view_loaders()  # `learn.dls` may have been replaced
         BatchGuard.install(self.learn, partial(self._after_error, self.learn))
         self._epochs.before_fit()
+        self._accumulation.before_fit()
         average_over_labelled(self.learn)
         place_model(self.learn)
         _take_over_ranks(self.learn)
@@ -133,6 +135,7 @@ class VarLenCallback(Callback, LoaderAdapter):
     def before_batch(self) -> None:
         place_batch(self.learn)
         self._epochs.before_batch(self.learn)
+        self._feeding.complete_batch(self.learn)
         self._gathering.before_batch(self.learn)
         self._feeding.before_batch(self.learn, partial(self._whole.form, self.learn))
 
@@ -141,14 +144,17 @@ class VarLenCallback(Callback, LoaderAdapter):
         self._feeding.after_pred(self.learn)
 
     def after_loss(self) -> None:
-        if not (self.training and self.yb):
+        if self.training and self.yb:
+            self._accumulation.after_loss(self.learn)
+        else:
+            self._feeding.check_has_targets(self.learn)
             self._feeding.check_result(self.learn)
 
     def after_backward(self) -> None:
         self._feeding.check_result(self.learn)  # any earlier, the host would wait for the device
 
     def before_step(self) -> None:
-        weigh_accumulated(self.learn)
+        self._accumulation.before_step(self.learn)
 
     def after_batch(self) -> None:
         self._feeding.release()

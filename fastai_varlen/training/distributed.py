@@ -25,6 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..base.checks import require
 from ..loaders.planned import PlannedDL
 from ..loaders.stream import StreamDL
+from ..nn.model_loss import ModelLoss
 from ..planning.shards import Shard, deal_batches
 from .agreement import agree_on_plan, same_data
 from .ranks import detach_here, find_callback, shard_of, unwrapped
@@ -116,13 +117,14 @@ class Ballot:
 
     def __init__(self, device: torch.device):
         self.device, self.left = device, 2
+        self.weight = 0.0  # The sum of those in the latest vote
 
-    def vote(self, value: Tensor | float = 0.0, cancel: bool = False) -> list[float] | None:
+    def vote(self, value: Tensor | float = 0.0, weight: float = 0.0, cancel: bool = False) -> list[float] | None:
         "Every process's `value`, or `None` if one has cancelled the batch. Then all must, or the rest would hang."
-        votes = torch.zeros(num_distrib() + 1, device=self.device)
-        votes[rank_distrib()], votes[-1] = value, float(cancel)
+        votes = torch.zeros(num_distrib() + 2, device=self.device)
+        votes[rank_distrib()], votes[-2], votes[-1] = value, weight, float(cancel)
         dist.all_reduce(votes)
-        *values, n_cancelled = votes.tolist()
+        *values, self.weight, n_cancelled = votes.tolist()
         self.left = 0 if n_cancelled else self.left - 1
         if 0 < n_cancelled < num_distrib():
             _warn_once("A callback cancelled a batch in some processes, so all of them skip theirs in that step.")
@@ -239,11 +241,15 @@ class ShardedTrainer(DistributedTrainer):
 
     def before_backward(self) -> None:
         size, total = self._sizes[rank_distrib()], sum(self._sizes)
-        share = float(size > 0) if getattr(self.loss_func, "reduction", None) == "sum" else size / total
-        if (losses := self._ballot.vote(self.loss.detach().mean() * share if share else 0.0)) is None:
+        is_sum, by_tokens = getattr(self.loss_func, "reduction", None) == "sum", isinstance(self.loss_func, ModelLoss)
+        weight = float(size > 0) * (1 if is_sum else self.loss_func.count if by_tokens else size)
+        if (losses := self._ballot.vote(self.loss.detach().mean().float() * weight if weight else 0.0, weight)) is None:
             raise CancelBatchException
-        self.learn.loss = self._last_loss = self.loss.new_tensor(sum(losses))  # so that all stop together
-        self._counted = True
+        whole = 1 if is_sum else max(self._ballot.weight, 1)
+        self.learn.loss = self._last_loss = self.loss.new_tensor(sum(losses) / whole)  # so that all stop together
+        self._counted, share = True, weight / whole
+        if by_tokens:
+            self.loss_func.count_everywhere = int(self._ballot.weight)
         if accumulator := find_callback(self.learn, GradientAccumulation):
             accumulator.count += int(total) - find_bs(self.yb)  # it adds this process's own, and weights by them
             share = float(size > 0)

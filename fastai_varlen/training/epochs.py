@@ -14,10 +14,11 @@ from fastai.torch_core import find_bs
 
 from ..loaders.planned import PlannedDL
 from ..loaders.progress import Progress
+from ..nn.model_loss import ModelLoss
 from .ranks import find_callback
 
 # %% auto #0
-__all__ = ['Epochs', 'weigh_accumulated']
+__all__ = ['Epochs', 'Accumulation']
 
 # %% ../../nbs/training/epochs.ipynb #0782ef27
 class Epochs:
@@ -55,11 +56,29 @@ class Epochs:
             progress = learn.dls.train.progress
             vars(progress).update(vars(self._before) | {"moves": progress.moves + 1})
 
-# %% ../../nbs/training/epochs.ipynb #ab40fd78
-def weigh_accumulated(learn: Learner) -> None:
-    "Before a step: fastai has divided the gradients by `n_acc`, but batches of uneven size overshoot that."
-    accumulator = find_callback(learn, GradientAccumulation)
-    if accumulator is not None and (seen := accumulator.count + find_bs(learn.yb)) > accumulator.n_acc:
-        for weights in learn.model.parameters():
+# %% ../../nbs/training/epochs.ipynb #b945324c
+class Accumulation:
+    "Makes an accumulated gradient that of the mean loss over its items, or over its tokens under a `ModelLoss`."
+
+    n_tokens = 0  # Since the last step
+
+    def before_fit(self) -> None:
+        self.n_tokens = 0
+
+    def after_loss(self, learn: Learner) -> None:
+        "fastai is about to weight the batch by its items."
+        if isinstance(learn.loss_func, ModelLoss) and find_callback(learn, GradientAccumulation):
+            learn.loss_grad = learn.loss_grad * (learn.loss_func.count / find_bs(learn.yb))
+
+    def before_step(self, learn: Learner) -> None:
+        "fastai has divided the gradients by `n_acc`, but batches of uneven size overshoot that."
+        if (accumulator := find_callback(learn, GradientAccumulation)) is None:
+            return
+        by_tokens = isinstance(learn.loss_func, ModelLoss)
+        self.n_tokens += learn.loss_func.count_everywhere if by_tokens else 0
+        if (seen := accumulator.count + find_bs(learn.yb)) < accumulator.n_acc:
+            return
+        total, self.n_tokens = max(self.n_tokens, 1) if by_tokens else seen, 0
+        for weights in learn.model.parameters() if total != accumulator.n_acc else ():
             if weights.grad is not None:
-                weights.grad *= accumulator.n_acc / seen
+                weights.grad *= accumulator.n_acc / total

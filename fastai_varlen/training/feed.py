@@ -5,12 +5,14 @@
 # %% ../../nbs/training/feed.ipynb #7d3f2a1b
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from fastai.callback.core import GatherPredsCallback
 from fastai.callback.mixup import MixHandler
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner
@@ -25,11 +27,15 @@ from ..loaders.peek import with_lengths
 from ..loaders.planned import PlannedDL
 from ..loaders.sequence import SequenceDL
 from ..nn.late_checks import Check, postponed
+from ..nn.model_loss import ModelLoss
+from ..nn.pretrained import looks_pretrained
 from ..nn.signature import asked_for, inner_model
 from ..tfms.collator import Collator
 from .forms import NAMED_FORMS, Form, ModelCall, first_carrier
+from .label_ids import check_label_ids
 from .mixing import prepare_mixing, unstack_mixed
 from .packing import ComputedWidths, Packing
+from .pretrained import PretrainedForm
 from .ranks import find_callback
 
 # %% auto #0
@@ -78,7 +84,7 @@ class Feeding:
 
     def __init__(self, form: str | None, per_step: bool | None, packing: Packing):
         self.packing = packing
-        self.form, self._per_step = None if form is None else NAMED_FORMS[form], per_step
+        self._form_name, self._per_step, self._pretrained = form, per_step, PretrainedForm()
         self._inputs: dict[int, Padded] = {}
         self._lead: Carrier | None = None  # The batch's first ragged input
         self._detour = ExitStack()
@@ -86,16 +92,27 @@ class Feeding:
         self._targets: tuple = ()  # As the loader gave them
         self.padded_output: Extent | None = None  # The real steps of the latest output, if a form has padded it
 
+    @property
+    def form(self) -> Form | None:
+        "The form that the user has named."
+        return None if self._form_name is None else NAMED_FORMS.get(self._form_name, self._pretrained)
+
+    def _is_pretrained(self, learn: Learner, dl: TfmdDL) -> bool:
+        return (
+            self.form is None and isinstance(dl, SequenceDL) and dl.shaper.n_inp == 1 and looks_pretrained(learn.model)
+        )
+
     def adapt(self, learn: Learner, dl: TfmdDL) -> TfmdDL:
         "`dl` with the lengths that the model or the loss needs."
         needed = bool(asked_for(learn.model)) or hasattr(learn.loss_func, "with_lens")
         needed = needed or bool(self.packing.pack) or (self.form is not None and self.form.needs_lens)
+        needed = needed or self._is_pretrained(learn, dl)
         if isinstance(dl, SequenceDL):
             return self.packing.view(learn.model, dl.view_with_lens(needed))
         return with_lengths(dl) if needed and (self.form is not None or self.packing.pack) else dl
 
     def before_pass(self, learn: Learner) -> None:
-        learn.dl = self.packing.for_pass(learn)
+        learn.dl, self._pretrained = self.packing.for_pass(learn), PretrainedForm()  # the model may have changed
         if learn.training:
             self.warn_of_packing(learn)  # if the callback was added after the learner was made
 
@@ -114,16 +131,25 @@ class Feeding:
     def _form_for(self, learn: Learner, dl: TfmdDL) -> Form:
         if self.form is not None:
             return self.form
+        if self._is_pretrained(learn, dl):
+            return self._pretrained
         # Unless the user asked the loader for lengths, the model has never seen a `Padded`
         lens_asked = dl.lens_asked if isinstance(dl, SequenceDL) else bool(self._inputs) and not self.packing.pack
         return NAMED_FORMS["padded" if lens_asked and not asked_for(learn.model) else "data"]
 
+    def complete_batch(self, learn: Learner) -> None:
+        "Move dicts to the model, and find the targets in them if the batch has no others."
+        if not any(isinstance(field, DictBatch) for field in (*learn.xb, *learn.yb)):
+            return
+        device = next(learn.model.parameters()).device
+        learn.xb, learn.yb = move_dicts(learn.xb, device), move_dicts(learn.yb, device)
+        if not learn.yb:
+            predicting = find_callback(learn, GatherPredsCallback) is not None and not learn.training
+            learn.yb = self._form_for(learn, _source(learn)).targets(learn.xb, learn.model, predicting)
+
     def before_batch(self, learn: Learner, around: Callable[[Form], Form] = noop) -> None:
         "Leave plain tensors for the other callbacks, and meet them again as the model is called."
         self.release()
-        if any(isinstance(field, DictBatch) for field in (*learn.xb, *learn.yb)):
-            device = next(learn.model.parameters()).device
-            learn.xb, learn.yb = move_dicts(learn.xb, device), move_dicts(learn.yb, device)
         self._lead, self.padded_output = first_carrier(learn.xb), None
         self._inputs = {at: x for at, x in enumerate(learn.xb) if isinstance(x, Padded)}
         asked, chosen = asked_for(learn.model), self._form_for(learn, dl := _source(learn))
@@ -147,14 +173,17 @@ class Feeding:
             fields[at] = self._inputs[at] = type(now)((plain(now.data), lens_as(now.lens)))
         self._lead, dict_targets = first_carrier(fields), any(isinstance(y, DictBatch) for y in learn.yb)
         forward, describe = partial(getattr(model, _entry_of(model)), **kwargs), partial(_describe, learn)
+        call = ModelCall(
+            model, forward, describe, partial(self.per_step, learn), dict_targets, learn.yb, learn.loss_func
+        )
         with postponed(self._checks):
-            output, self.padded_output = form.run(
-                fields, ModelCall(model, forward, describe, partial(self.per_step, learn), dict_targets)
-            )
+            output, self.padded_output = form.run(fields, call)
         return output
 
     def after_pred(self, learn: Learner) -> None:
         "Give a `LengthAwareLoss` the lengths of the output."
+        if not learn.iter:
+            check_label_ids(learn)
         if not hasattr(learn.loss_func, "with_lens"):
             return
         (bs, width), extent = learn.pred.shape[:2], self.padded_output
@@ -187,6 +216,14 @@ class Feeding:
         except (ValueError, IndexError):
             learn.model.zero_grad()  # the next fit would add to these gradients
             raise
+
+    def check_has_targets(self, learn: Learner) -> None:
+        "fastai passes over a training batch without targets, and says nothing."
+        if learn.training and not learn.yb:
+            problem = "The batch has no target, so nothing is learnt. Add a target block, or give each dict `labels`."
+            if isinstance(learn.loss_func, ModelLoss):
+                raise ValueError(f"{problem} For a causal language model, those are its `input_ids`.")
+            warnings.warn(problem, stacklevel=2)
 
     def release(self) -> None:
         "Let go of the model and of the batch."

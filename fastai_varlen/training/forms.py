@@ -38,6 +38,8 @@ class ModelCall:
     describe: Callable[[int], str] = describe_item  # How an error names a row
     per_step: Callable[[], bool | None] = lambda: None  # Has the output a time axis, if that is known?
     dict_targets: bool = False  # May the loss compare the output with a jagged entry?
+    targets: Sequence[object] = ()
+    loss: object = None  # The learner's
 
 # %% ../../nbs/training/forms.ipynb #28ae9224
 def padded_output(
@@ -100,6 +102,15 @@ class Form:
                 f"`forward` takes `{names[0]}` and `{names[1]}`, which are entries of the batch. Pass "
                 '`form="kwargs"` to give it those, or `form="dict"` to give it the whole dict.'
             )
+
+    def targets(self, fields: Sequence[object], model: nn.Module, predicting: bool = False) -> tuple[object, ...]:
+        "For a batch that has none. fastai computes no loss without a target, so `labels` in a dict stand for one."
+        labels = (field.entries.get(("labels",)) for field in fields if isinstance(field, DictBatch))
+        return () if predicting else tuple(one for one in labels if isinstance(one, Tensor))[:1]
+
+    def without_padding(self, call_cost: float) -> Form | None:
+        "A form that leaves the padding out in a way of its own, if there is one."
+        return None
 
     def place(self, field: object, arguments: Arguments, call: ModelCall) -> None:
         "Add one input to `arguments`."

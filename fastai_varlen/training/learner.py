@@ -16,15 +16,20 @@ from fastcore.foundation import L
 from fasttransform import Transform
 from torch import Tensor, nn
 
+from ..batch.core import Carrier
 from ..items.missing import keeps_nan
 from ..loaders.sequence import SequenceDL
+from ..nn.ctc import CTCLoss
 from ..nn.losses import MaskedLoss
 from ..nn.metrics import StepMetrics
 from ..nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer, seq_splitter
+from ..nn.pickling import allow_pickling
+from ..nn.pretrained import looks_pretrained
 from ..nn.rocket import SeqRocket
 from ..nn.signature import asked_for, inner_model
 from ..tfms.router import is_text_padder
 from .callback import VarLenCallback
+from .pretrained_defaults import body_and_head, pretrained_loss
 from .scaling import UnitGradients, fit_scaling
 from .task import Task
 
@@ -64,6 +69,15 @@ def _warn_if_text_is_padded(dl: TfmdDL) -> None:
         )
 
 
+def _is_pretrained(model: nn.Module, task: Task, form: str, adapted: bool) -> bool:
+    'With a loss or a callback that has `adapted` it, a bare model under `form="kwargs"` keeps its own output.'
+    if form == "pretrained" and not looks_pretrained(model):
+        raise ValueError('`form="pretrained"` is for a `forward` that takes `input_ids` or `input_values`, and a mask.')
+    is_bare = form == "kwargs" and not adapted and hasattr(model, "config")
+    has_lens = len(task.inputs) == 1 and isinstance(task.inputs[0], Carrier)
+    return form == "pretrained" or ((form == "data" or is_bare) and has_lens and looks_pretrained(model))
+
+
 def _is_stock_loss(loss: object) -> bool:
     "Is it fastai's or torch's, and so unaware of padding? A loss of the user's own is left as it is."
     return hasattr(loss, "reduction") and type(loss).__module__.partition(".")[0] in ("fastai", "torch")
@@ -95,6 +109,8 @@ def seq_learner(
         raise ValueError(f'The built-in models take padded data. For `form="{form}"`, pass your own module as `model`.')
     is_new = not isinstance(model, nn.Module)
     if not isinstance(model, nn.Module):
+        if isinstance(loss_func, CTCLoss) and loss_func.blank in range(task.n_out - 1):
+            config.setdefault("n_out", task.n_out - 1)  # the blank is among the labels
         model = _build("cnn" if model is None else model, task, config)
     elif config:
         raise ValueError(f"{', '.join(config)} would set up a built-in model, and you passed your own. Leave it out.")
@@ -102,7 +118,11 @@ def seq_learner(
         kwargs = _ROCKET_TRAINING | kwargs
     if isinstance(inner_model(model), SeqModel):
         kwargs.setdefault("splitter", seq_splitter)
-    cbs = list(L(cbs))
+    cbs, aligned = list(L(cbs)), task.aligned
+    if _is_pretrained(model, task, form, adapted=bool(cbs) or loss_func is not None):
+        form, (loss_func, aligned) = "pretrained", pretrained_loss(task, model, loss_func)
+        kwargs.setdefault("splitter", body_and_head)
+        allow_pickling(model)
     if not any(isinstance(cb, VarLenCallback) or cb is VarLenCallback for cb in cbs):
         cbs.append(VarLenCallback(form=form, pack=pack, call_cost=call_cost))
     elif pack is not None or call_cost is not None:
@@ -110,9 +130,9 @@ def seq_learner(
     if asked_for(model):
         _warn_if_text_is_padded(dls.train)
     loss_func = task.loss_func if loss_func is None else loss_func
-    if task.per_step and not task.aligned and _is_stock_loss(loss_func):
+    if task.per_step and not aligned and _is_stock_loss(loss_func):
         raise ValueError(f"{loss_func} cannot take a transcript and its lengths. Use our `CTCLoss`, the default.")
-    if task.aligned:
+    if aligned:
         loss_func = MaskedLoss(loss_func) if _is_stock_loss(loss_func) else loss_func
         cbs.append(StepMetrics())
     fit_scaling(inner_model(model), task, loss_func, normalize, scale_targets, is_new)

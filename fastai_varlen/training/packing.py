@@ -138,7 +138,9 @@ class Packing:
         if not self.is_on(model, dl):
             takes_pack = isinstance(inner_model(model), SelfPacking) and "pack" in argument_names(model)
             return WithPadding(form) if takes_pack else form
-        return Regrouped(form, self._of_model(model)[1]) if self._regroups(model, form) else form
+        if not self._regroups(model, form):
+            return form
+        return form.without_padding(cost := self._of_model(model)[1]) or Regrouped(form, cost)
 
     def computed_widths(self, model: nn.Module, dl: object, form: Form) -> ComputedWidths | None:
         "What `model` computes for each item of a batch, or `None` if that is the batch's width."

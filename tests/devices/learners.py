@@ -11,11 +11,11 @@ from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import parent_label
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, accuracy
+from fastai.metrics import F1Score, Perplexity, accuracy
 from torch import nn
 
 import fastai_varlen.all as varlen
-from tests.toys import Tagger, flat, parity
+from tests.toys import Bigrams, Tagger, flat, parity
 
 LENGTHS = [5, 89, 8, 9, 6, 12, 90, 9, 84, 7, 11, 10]  # uneven enough for the models to pack
 XS = [np.random.default_rng(n).normal(size=(2, n)).astype("f4") for n in LENGTHS]
@@ -92,6 +92,16 @@ def dicts(**kwargs):
         (varlen.DictBlock(pad_keys={"ids": 0}, mask_key="mask"), CategoryBlock), get_x=record, get_y=parity
     )
     return varlen.seq_learner(dblock.dataloaders(LENGTHS, bs=4), MeanOfTokens(7, 2), **kwargs), 5
+
+
+def text(n):
+    return {"input_ids": np.arange(n) % 7, "labels": np.arange(n) % 7}
+
+
+def language_model(**kwargs):
+    block = varlen.DictBlock(pad_keys={"input_ids": 0, "labels": -100}, side="left")
+    dls = DataBlock(block, get_x=text).dataloaders(LENGTHS, bs=4)
+    return varlen.seq_learner(dls, Bigrams(7), metrics=[Perplexity(), accuracy], **kwargs), 5
 
 
 def stock_loader():
@@ -175,6 +185,8 @@ LEARNERS = {
     "stream": stream,
     "stream of tags": partial(stream, TAGS, pad=varlen.PadBatch(max_len=8)),
     "dicts": dicts,
+    "language model": language_model,
+    "language model in one row": partial(language_model, pack=True),
     "dicts, regrouped": partial(dicts, pack=True, form="dict"),
     "stock loader": stock_loader,
     "windows": windows,

@@ -7,6 +7,7 @@ from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 
 import fastai_varlen.all as varlen
+from fastai_varlen.batch.lazy import built
 from tests.devices.learners import LEARNERS
 from tests.devices.pretend import DEVICE, on_device, tensors_in
 from tests.toys import quiet
@@ -14,7 +15,7 @@ from tests.toys import quiet
 
 class OnlyOnTheDevice(Callback):
     def after_pred(self):
-        assert all(map(on_device, [*tensors_in(self.pred), *self.model.parameters(), *self.model.buffers()]))
+        assert all(map(on_device, [*tensors_in(built(self.pred)), *self.model.parameters(), *self.model.buffers()]))
 
 
 def answer(learn, name, item):

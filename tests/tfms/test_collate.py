@@ -214,7 +214,7 @@ def test_plain_dicts_need_no_tensordict_and_its_form_names_the_extra():
     code = """
 import sys; sys.modules["tensordict"] = None
 from fastai_varlen.all import PadDict, collate
-from fastai_varlen.training.feed import model_arguments
+from fastai_varlen.training.forms import model_arguments
 print(collate([{"a": [1]}, {"a": [1, 2]}], pad_keys={"a": 0})["a"].tolist())
 try: model_arguments(lambda x: x, [PadDict(pad_keys={"a": 0}).collate([{"a": [1]}])], "tensordict")
 except ImportError as error: print(error)
