@@ -79,6 +79,7 @@ from fastai_varlen.nn.pooling import (
     MaskedMeanPool,
 )
 from .nn.recurrent import MaskedRNN
+from .nn.rocket import SeqRocket
 from .nn.steps import fill_padding
 from .planning.plan import BucketSampler, Plan, plan_batches
 from .planning.stats import batch_repeat, padding_waste
@@ -89,6 +90,7 @@ from .tfms.collate import collate
 from .tfms.dicts import PadDict
 from .tfms.pad import Interpolate, PadBatch, RepeatPad
 from .tfms.shaper import Shaper
+from .tools.predict import predict_sequences
 from .tools.report import batch_report
 from .tools.testing import check_loader
 from .tools.tune import find_budget

@@ -30,7 +30,7 @@ from ..nn.signature import asked_for, inner_model
 from ..tfms.router import is_text_padder
 from .callback import VarLenCallback
 from .pretrained_defaults import body_and_head, pretrained_loss
-from .scaling import UnitGradients, fit_scaling
+from .scaling import ScaledTraining, fit_scaling
 from .task import Task
 
 # %% auto #0
@@ -136,6 +136,6 @@ def seq_learner(
         loss_func = MaskedLoss(loss_func) if _is_stock_loss(loss_func) else loss_func
         cbs.append(StepMetrics())
     fit_scaling(inner_model(model), task, loss_func, normalize, scale_targets, is_new)
-    if getattr(inner_model(model), "target_scale", None) is not None:
-        cbs.append(UnitGradients())
+    if isinstance(inner := inner_model(model), SeqModel) and (inner.target_scale or inner.item_scale):
+        cbs.append(ScaledTraining())
     return Learner(dls, model, loss_func=loss_func, cbs=cbs, **kwargs)

@@ -31,7 +31,7 @@ from ..tfms.batchwise import as_padded
 from .task import Task
 
 # %% auto #0
-__all__ = ['fit_scaling', 'UnitGradients']
+__all__ = ['fit_scaling', 'ScaledTraining']
 
 # %% ../../nbs/training/scaling.ipynb #e95726d2
 _N_SAMPLED = 1024
@@ -144,7 +144,7 @@ def fit_scaling(
         model.fit_features(sample.items, sum(getattr(dl, "n", None) or _N_SAMPLED for dl in task.dls.loaders))
 
 # %% ../../nbs/training/scaling.ipynb #c3cd83df
-class UnitGradients(Callback):
+class ScaledTraining(Callback):
     "Give a model that scales its outputs the gradients of standardised targets."
 
     def before_fit(self) -> None:

@@ -9,8 +9,7 @@ import torch
 from fastai.learner import load_learner
 from torch import nn
 
-from fastai_varlen.all import Ragged, SeqDataLoaders, SeqTargetBlock, check_loader, seq_learner
-from fastai_varlen.tools.predict import predict_sequences
+from fastai_varlen.all import Ragged, SeqDataLoaders, SeqTargetBlock, check_loader, predict_sequences, seq_learner
 
 TRACE = np.arange(1000.0)[None]
 TAGS = np.where(TRACE[0] % 3 == 0, "tick", "tock")
