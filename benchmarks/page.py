@@ -13,6 +13,7 @@ SECTIONS = {
     "planning": "Planning",
     "loading": "Loading",
     "scale": "Scale",
+    "limits": "Size limits",
     "large": "Streams, Arrow and several axes",
     "large_speed": "The time of streams and Arrow",
     "shapes": "Few shapes",
