@@ -170,7 +170,8 @@ def draw_labels(
         text = f"{prefix}{label}"
         if text not in keys and len(keys) >= len(_PALETTE):
             text = _OTHER
-        key = keys.setdefault(text, Patch(color="0.3" if text == _OTHER else _PALETTE[len(keys) % len(_PALETTE)]))
+        unused = _PALETTE[(min(len(ax.lines), 10) + len(keys)) % len(_PALETTE)]  # the lines have the first colours
+        key = keys.setdefault(text, Patch(color="0.3" if text == _OTHER else unused))
         colors[label] = key.get_facecolor() if isinstance(key, Patch) else "white"
     name = name or ("predicted" if any(one.get_label() == "target" for one in ax.child_axes) else "target")
     bounds = (0, -(len(ax.child_axes) + 1) * (_STRIP_HEIGHT + 0.02), 1, _STRIP_HEIGHT)
