@@ -27,6 +27,7 @@ from fastai_varlen.all import MelSpec, WindowDataLoaders, get_audio_files, read_
 
 SR, SECS, HOP_SECS, BS = 32_000, 5, 2.5, 64
 TIMED_FILES, ROUNDS, MEMORY_BATCHES = 4, 5, 6
+warnings.filterwarnings("ignore", ".*mel bands fall between")  # the peers have the same empty bands
 
 
 class SeekAndRead(Dataset):
