@@ -20,7 +20,7 @@ from fastai_varlen.all import (
     show_scores,
     write_events,
 )
-from tests.audio.sounds import SR, FirstSample, bird_dls, birds, chirp, ramp, tone, write
+from tests.audio.sounds import SPEC, SR, FirstSample, bird_dls, birds, chirp, ramp, tone, write
 from tests.toys import itself, quiet, toy_learner
 
 SPANS = {"start_col": "start_secs", "end_col": "end_secs"}
@@ -181,3 +181,24 @@ def test_scores_are_drawn_over_the_spectrogram_with_the_true_spans():
         assert [bars.get_paths()[0].get_extents().intervalx.tolist() for bars in ax.collections] == [[40, 41]] * 2
     assert show_scores(table, start_secs=38, end_secs=44).get_xlim() == (38, 44)
     assert not show_scores(table.assign(path="gone.wav"), ctx=plt.subplots()[1]).images
+
+
+def test_a_trained_model_finds_the_calls_in_a_soundscape():
+    rng, calls = np.random.default_rng(0), []
+    for name in "abcd":
+        sound = 0.05 * rng.standard_normal(24 * SR)
+        for label, hz in (("owl", 600), ("wren", 2500)):
+            for start in np.arange(0, 24, 4) + rng.uniform(0, 1.5, 6):
+                call = tone(hz * rng.uniform(0.95, 1.05), rng.uniform(0.8, 1.5), amplitude=rng.uniform(0.1, 0.3))
+                sound[int(start * SR) :][: len(call)] += call
+                calls.append((f"{name}.wav", label, start, start + len(call) / SR))
+        write(f"{name}.wav", sound)
+    calls = pd.DataFrame(calls, columns=["path", "label", "start_secs", "end_secs"])
+    dls = WindowDataLoaders.from_df(
+        calls[:36], secs=0.5, spec=SPEC, valid_pct=0, bs=16, seed=0, cache="memory", **SPANS
+    )
+    learn = quiet(seq_learner(dls, config={"channels": (16, 16)}))
+    learn.fit(3, 0.01)
+    events = detect_events(predict_recordings(learn, "d.wav", agg=None)).sort_values(["label", "start_secs"])
+    assert events.label.tolist() == calls.label[36:].tolist()
+    np.testing.assert_allclose(events[list(SPANS.values())], calls[list(SPANS.values())][36:], atol=0.6)
