@@ -100,7 +100,8 @@ def run() -> list[Table]:
             found = trial(Path(folder), *settings, seed=0)
         rows.append({"Pitch": pitch, "Model": model} | {name: f"{value:.2f}" for name, value in found.items()})
     method = (
-        f"One seed. Generated files of {SECS} s: white noise, a hum, knocks, and three kinds of call of 0.6 to 2 s, "
+        "One seed; others move F1 by several points. "
+        f"Generated files of {SECS} s: white noise, a hum, knocks, and three kinds of call of 0.6 to 2 s, "
         "which may overlap, and lie from 3 dB below the noise to 10 dB above it. Neighbouring ranges of pitch overlap. "
         f"`seq_learner` trains for {EPOCHS} epochs on the labelled spans of {TRAIN_FILES} files, in windows of 0.5 s "
         f"with `level_db=-25`. `detect_events` runs with its defaults on {TEST_FILES} other files, which hold about 160 "

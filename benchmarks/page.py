@@ -24,6 +24,8 @@ SECTIONS = {
     "traces": "Long traces",
     "collate": "Dicts",
     "windows": "Long recordings",
+    "recordings": "Compressed files, and many files",
+    "events": "Events",
     "collab": "Recommenders",
 }
 
