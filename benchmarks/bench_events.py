@@ -104,7 +104,8 @@ def run() -> list[Table]:
         f"Generated files of {SECS} s: white noise, a hum, knocks, and three kinds of call of 0.6 to 2 s, "
         "which may overlap, and lie from 3 dB below the noise to 10 dB above it. Neighbouring ranges of pitch overlap. "
         f"`seq_learner` trains for {EPOCHS} epochs on the labelled spans of {TRAIN_FILES} files, in windows of 0.5 s "
-        f"with `level_db=-25`. `detect_events` runs with its defaults on {TEST_FILES} other files, which hold about 160 "
+        f"with `level_db=-25`. `detect_events` runs with its defaults on {TEST_FILES} other files, "
+        f"which hold about 160 "
         "calls. An event is right if it shares at least half of their union with a call of its class. The default "
         "model takes mel bands as channels, so it must learn a shape anew at each pitch."
     )

@@ -77,9 +77,9 @@ def long_files(scratch: Path) -> Table:
         rows.append({"File": name, "Counting packets, once": f"{indexing:.2f} s", **times})
     return Table(
         "A window of an hour-long file, uncached",
-        f"{WINDOWS} random windows of {SECS} s, each opened, decoded and mixed down by itself; median of 3 rounds. The "
-        f"files are {LOOP_SECS} s of Singularity music, looped for an hour at 44.1 kHz and 128 kb/s. The peers open the "
-        "file, seek and read. They do not give the exact samples of a full decode, and soundfile cannot read M4A.",
+        f"{WINDOWS} random windows of {SECS} s, each opened, decoded and mixed down by itself; median of 3 rounds. "
+        f"The files are {LOOP_SECS} s of Singularity music, looped for an hour at 44.1 kHz and 128 kb/s. "
+        "The peers open the file, seek and read, with no run-up to make the samples exact. soundfile cannot read M4A.",
         rows,
     )
 

@@ -311,6 +311,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_varlen/audio/decoder.py'),
                                              'fastai_varlen.audio.decoder._PlainReader.take': ( 'audio/decoder.html#_plainreader.take',
                                                                                                 'fastai_varlen/audio/decoder.py'),
+                                             'fastai_varlen.audio.decoder._goes_on': ( 'audio/decoder.html#_goes_on',
+                                                                                       'fastai_varlen/audio/decoder.py'),
                                              'fastai_varlen.audio.decoder._open': ( 'audio/decoder.html#_open',
                                                                                     'fastai_varlen/audio/decoder.py'),
                                              'fastai_varlen.audio.decoder.decoding_marks': ( 'audio/decoder.html#decoding_marks',

@@ -89,7 +89,9 @@ class PacketReader:
         if self.format == "MP3" and self.map.claimed:  # as for FLAC, the header has its way until the file is read
             self.frames, self.cut_short = self.map.claimed, False
         is_uneven = self.format == "MP3" and isinstance(self.map.ends, array)  # as a joined one is
-        self.differs_from_libsndfile = is_uneven or self.map.joined or self.track.codec_name == "opus"
+        self.differs_from_libsndfile = (
+            is_uneven or self.map.joined or self.format == "WAV" or self.track.codec_name == "opus"
+        )
         self._backlog, self._pieces = _Backlog(self.channels), self._decoded(0)
         self._at = 0
 

@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import numpy as np
 import soundfile as sf
@@ -53,6 +53,8 @@ class Reader(Protocol):
 _BLOCK = 2**18  # Samples decoded at a time
 _UNKNOWN_LENGTH = 2**63 - 1
 _STREAMED_BYTES = 2**31 - 2**16  # A recorder that cannot know a WAV's size writes at least this
+_TRAILER = re.compile(rb".{0,8}(?:ID3|TAG|APE|LYRICS|LIST|bext|iXML|guan|JUNK)", re.DOTALL | re.IGNORECASE)
+_TRAILER_BYTES = 4096  # Less than this after the end of a WAV is taken for a tag
 _COMPRESSED = re.compile(rb"OggS|ID3|\xff[\xe0-\xff]")  # soundfile would take these too, and misread some
 
 
@@ -78,7 +80,7 @@ class _PlainReader:
 
     @property
     def suits(self) -> bool:
-        "It does not if the WAV holds MP3, or goes on far past a header that says that it is empty."
+        "It does not if the WAV holds MP3, or goes on past a header that says that it is empty."
         if self.frames:
             return not self.file.subtype.startswith("MPEG")
         stated = re.search(r"^(?:RIFF|FORM) : (\d+)", self.file.extra_info, re.MULTILINE)
@@ -106,16 +108,28 @@ class _PlainReader:
         return block[:read].T
 
 
+def _goes_on(path: str, head: bytes, file: BinaryIO) -> bool:
+    "Is it a WAV with audio past the end that its header gives, as after a flat battery or a join?"
+    if not head.startswith(b"RIFF") or (size := int.from_bytes(head[4:8], "little")) < len(head):
+        return False
+    file.seek(8 + size)
+    if (rest := file.read(_TRAILER_BYTES)).startswith(b"RIFF") and rest[8:36] != head[8:36]:
+        raise AudioFileError(path, "it joins WAV files of different formats")
+    return len(rest) == _TRAILER_BYTES and any(rest) and not _TRAILER.match(rest)
+
+
 def _open(path: str) -> Reader:
     try:
         with open(path, "rb") as file:
-            head = file.read(4)
+            head = file.read(36)
+            if _goes_on(path, head, file):
+                return open_compressed(path)
     except PermissionError as error:
         raise AudioFileError(path, "permission is denied") from error
     if not head:
         raise AudioFileError(path, "it is empty")
     # libsndfile tries its MP3 decoder, which prints, on a file of that name that starts with anything else
-    if not _COMPRESSED.match(head) and (head in (b"RIFF", b"fLaC", b"FORM") or not path.lower().endswith(".mp3")):
+    if not _COMPRESSED.match(head) and (head[:4] in (b"RIFF", b"fLaC", b"FORM") or not path.lower().endswith(".mp3")):
         with suppress(sf.LibsndfileError):
             if (reader := _PlainReader(path)).suits:
                 return reader

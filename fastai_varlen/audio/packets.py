@@ -25,7 +25,8 @@ __all__ = ['Track', 'PacketMap', 'packet_map']
 # %% ../../nbs/audio/packets.ipynb #09613332
 BARE = ("mp3", "aac", "amr", "ac3", "eac3")  # Runs of packets, with neither timestamps nor a table to seek by
 _CONTAINERS = (*BARE, "ogg", "mov", "matroska", "asf", "avi", "caf", "wv", "ape", "flac", "wav", "w64", "aiff", "au")
-_LOCAL = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "file"}
+# A WAV comes here when its sizes are wrong
+_OPTIONS = {"format_whitelist": ",".join(_CONTAINERS), "protocol_whitelist": "file", "ignore_length": "1"}
 _OGG_START = b"OggS\0\2"  # The first page of a stream
 _ANCHOR_SECS = 2
 _STRAY_PACKETS = 20  # A picture between two MP3s can pass for a few packets, at any rate
@@ -39,7 +40,7 @@ class Track:
         self.path, self.broke_off = path, False
         try:
             self.container: InputContainer = av.open(
-                f"file:{os.path.abspath(path)}", container_options=_LOCAL, metadata_errors="ignore"
+                f"file:{os.path.abspath(path)}", container_options=_OPTIONS, metadata_errors="ignore"
             )
         except av.FFmpegError as error:
             raise AudioFileError(path, DAMAGED) from error
@@ -57,10 +58,8 @@ class Track:
         if self.codec_name == "opus":  # FFmpeg's own decoder holds some samples of a packet back
             self.codec = av.CodecContext.create("libopus", "r")
             self.codec.extradata, self.codec.layout = found.extradata, found.layout
-        self.codec.options = {
-            "flags2": "+skip_manual",
-            "request_sample_fmt": "flt" * (self.codec_name == "opus") or "fltp",
-        }
+        sample_format = "flt" if self.codec_name == "opus" else "fltp"
+        self.codec.options = {"flags2": "+skip_manual", "request_sample_fmt": sample_format}  # we trim the padding
         self.codec.thread_count = 1
 
     def close(self) -> None:

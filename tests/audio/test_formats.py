@@ -187,3 +187,14 @@ def test_a_level_is_that_of_the_whole_recording_and_silence_stays_silent():
     assert not read_audio(write("none.wav", np.zeros(99)), level_db=-20).any()
     with pytest.raises(ValueError, match="level_db"):
         read_audio(path, level_db=20)
+
+
+def test_a_wav_is_read_past_stale_sizes_and_joins_but_not_into_its_tags():
+    short, whole = write("short.wav", chirp(3)[:SR]), write("whole.wav", chirp(3))
+    stale = join("stale.wav", short.read_bytes()[:44], whole.read_bytes()[44:])
+    assert np.array_equal(assert_parts_are_slices(stale), read_audio(whole))
+    assert read_header(join("joined.wav", short, whole)).frames / SR == pytest.approx(4, abs=0.01)
+    for trailer in (b"ID3" + b"picture" * 999, bytes(9999)):
+        assert read_header(join("tagged.wav", short, trailer)).frames == SR
+    with pytest.raises(AudioFileError, match="mixed.wav.*different formats"):
+        read_header(join("mixed.wav", short, write("fast.wav", chirp(1), 2 * SR)))
