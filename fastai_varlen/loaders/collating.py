@@ -85,7 +85,10 @@ class CollatingDL(PlannedDL):
     def _has_item_tfms(self) -> bool:
         "`ToTensor`, which every block adds, has nothing to do for tensors."
         split_idx = self.after_item.split_idx
-        return any(type(tfm) is not ToTensor and tfm.split_idx in (None, split_idx) for tfm in self.after_item.fs)
+        for tfm in self.after_item.fs:  # noqa: SIM110  This runs for every item, and a generator is slower
+            if type(tfm) is not ToTensor and tfm.split_idx in (None, split_idx):
+                return True
+        return False
 
     def _is_stock(self, *methods: str) -> bool:
         "Has neither a subclass nor an argument replaced one of those methods?"
@@ -118,6 +121,8 @@ class CollatingDL(PlannedDL):
     def do_item(self, idx: int | None) -> Any:
         try:
             sample = self.create_item(idx)
+            if not self.after_item.fs:
+                return sample
             if not self._has_item_tfms() and all(isinstance(field, Tensor) for field in fields_of(sample)):
                 return sample
             return self.after_item(sample)
