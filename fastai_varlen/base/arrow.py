@@ -82,8 +82,10 @@ class ArrowColumn:
 
     def to_pandas(self) -> pd.Series:
         "Integers beside a null stay integers, which pandas would round to floats."
-        array = self.array()
-        is_gappy = array.null_count and _pyarrow().types.is_integer(array.type)
+        array, pa = self.array(), _pyarrow()
+        if pa.types.is_dictionary(array.type):  # polars' codes are unsigned, which Colab's pyarrow cannot convert
+            array = array.cast(pa.dictionary(pa.int32(), array.type.value_type, array.type.ordered))
+        is_gappy = array.null_count and pa.types.is_integer(array.type)
         return array.to_pandas(date_as_object=False, types_mapper=pd.ArrowDtype if is_gappy else None).rename(self.name)
 
 # %% ../../nbs/base/arrow.ipynb #7e08db4f

@@ -100,7 +100,8 @@ def _as_steps(y: StepTarget, dim: int, columns: Names | None = None) -> NDArray:
     elif isinstance(y, pd.DataFrame):
         y, dim = np.stack([plain_array(column) for _, column in in_column_order(y, columns).items()], axis=1), 0
     elif isinstance(y, pd.Series):
-        y, dim = read_values(y).to_numpy(object if y.hasnans and y.dtype.kind != "f" else None, na_value=np.nan), 0
+        gaps = {"dtype": None if y.dtype.kind == "f" else object, "na_value": np.nan} if y.hasnans else {}
+        y, dim = read_values(y).to_numpy(**gaps), 0
     elif isinstance(y, Sequence):
         y = list(y)
     steps = np.asarray(y)

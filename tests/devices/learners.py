@@ -15,6 +15,7 @@ from fastai.metrics import F1Score, Perplexity, accuracy
 from torch import nn
 
 import fastai_varlen.all as varlen
+from tests import pretrained_toys
 from tests.toys import Bigrams, Tagger, flat, parity
 
 LENGTHS = [5, 89, 8, 9, 6, 12, 90, 9, 84, 7, 11, 10]  # uneven enough for the models to pack
@@ -155,6 +156,13 @@ def histories(model=None, **kwargs):
     return varlen.ranking_learner(dls, model, n_factors=8), None
 
 
+def pretrained(kind, **kwargs):
+    build, make = pretrained_toys.KINDS[kind]
+    return varlen.seq_learner(
+        pretrained_toys.loaders(make, "left" if kind == "causal" else "right"), build(), **kwargs
+    ), 7
+
+
 def ranking(**kwargs):
     return varlen.ranking_learner(varlen.RankingDataLoaders.from_df(CLICKS, seed=0, bs=16, **kwargs), n_factors=4), None
 
@@ -188,6 +196,9 @@ LEARNERS = {
     "language model": language_model,
     "language model in one row": partial(language_model, pack=True),
     "dicts, regrouped": partial(dicts, pack=True, form="dict"),
+    "pretrained, for classes": partial(pretrained, "sequence classification", pack=True),
+    "pretrained, causal": partial(pretrained, "causal"),
+    "pretrained, for speech": partial(pretrained, "ctc"),
     "stock loader": stock_loader,
     "windows": windows,
     "spectrograms in the batch": partial(windows, in_batch=True),

@@ -25,6 +25,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
+from fastai_varlen.batch.lazy import is_lazy
+
 DEVICE = torch.device("cuda", 0)
 
 # Calls whose result, or its shape, depends on values that the host must wait for
@@ -48,6 +50,7 @@ class DeviceAssert(RuntimeError):
 
 
 def _storage(tensor):
+    tensor = tensor.steps if is_lazy(tensor) else tensor
     with torch._C.DisableTorchFunction():
         return (tensor._values if tensor.is_nested else tensor).untyped_storage()
 
@@ -148,7 +151,8 @@ class PretendGPU(TorchFunctionMode):
         self.touch()
         with self.backend.drawing() if func.__name__ in DRAWS else ExitStack():
             result = func(*args, **kwargs)
-        for tensor in tensors_in(result):
+        rectangles = [one._built for one in tensors_in([args, kwargs]) if is_lazy(one)]  # the call may have built them
+        for tensor in tensors_in([result, rectangles]):
             _placed(tensor, True)
         return result
 

@@ -1,5 +1,6 @@
 """Every kind of learner trains, predicts, draws and exports on the pretend device."""
 
+import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -22,6 +23,8 @@ def answer(learn, name, item):
     with learn.no_bar():
         if "ranking" in name:
             return torch.tensor(varlen.recommend(learn, [0, 1], k=3)["score"].tolist())
+        if name == "sliding windows":
+            return varlen.predict_sequences(learn, [np.tile(item, 20)])[0]
         if item is None:
             return torch.tensor(varlen.predict_recordings(learn, "audio/a/0.wav")[["a", "b"]].values)
         return learn.predict(item)[2]
