@@ -27,6 +27,9 @@ SECTIONS = {
     "recordings": "Compressed files, and many files",
     "events": "Events",
     "collab": "Recommenders",
+    "next_item": "Next-item recommendation",
+    "histories": "The time of next-item training",
+    "catalogue": "A large catalogue",
 }
 
 
