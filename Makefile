@@ -61,8 +61,9 @@ export: .venv/.ready ## Write the modules and the README from the notebooks
 check: .venv/.ready ## Fail if the modules or the README differ from their notebooks, or a stored output is unfit
 	$(BIN)/python -m scripts.check_notebooks
 
+# With several workers Quarto sets the site up anew for each page, which takes twice the time
 docs: .venv/.ready ## Build the site in _docs, and check its links
-	$(QUARTO) $(BIN)/nbdev-docs
+	$(QUARTO) $(BIN)/nbdev-docs --n-workers 1
 	$(BIN)/python -m scripts.check_site _docs
 
 tutorials: .venv-peers/.ready ## Run every guide, also those that need outside data; SAVE=1 stores their outputs
