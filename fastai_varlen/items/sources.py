@@ -50,13 +50,13 @@ class SeqSource(Transform):
 
 # %% ../../nbs/items/sources.ipynb #00765b6d
 def lens_after(
-    tfms: Iterable[Transform],
+    tfms: Iterable[Transform | None],
     lens: Ints,
     split_idx: int,  # 0 counts the transforms for training
 ) -> Ints:
     "`lens` after those of `tfms` that have an `out_lens` method."
     for tfm in tfms:
-        if tfm.split_idx in (None, split_idx) and isinstance(tfm, ChangesLens):
+        if getattr(tfm, "split_idx", None) in (None, split_idx) and isinstance(tfm, ChangesLens):
             lens = np.asarray(tfm.out_lens(lens))
     return lens
 
