@@ -34,9 +34,15 @@ Dim = int | tuple[int, ...]
 Device = torch.device | str | int
 
 
+def is_exporting() -> bool:
+    "torch's own is new in 2.7, and in some versions also true under `torch.compile`."
+    return not torch.compiler.is_dynamo_compiling() and getattr(torch.compiler, "is_exporting", bool)()
+
+
 def plain(x: Tensor) -> Tensor:
     "`x` without its subclass, on which every operation costs microseconds."
-    return x if type(x) is Tensor else x.as_subclass(Tensor)
+    # The subclass of a tensor that is being exported is the tracer's own
+    return x if type(x) is Tensor or is_exporting() else x.as_subclass(Tensor)
 
 # %% ../../nbs/batch/core.ipynb #699029c1
 UNPADDED = (

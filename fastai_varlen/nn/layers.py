@@ -144,7 +144,7 @@ class MaskedSequential(nn.Sequential, PackedLayer):
         for layer in self:
             before = x.shape
             x = layer(x, lens=lens) if "lens" in asked_for(layer) else layer(x)
-            if lens is not None and x.ndim == 3 and x.shape[-1] != before[-1] and not hasattr(layer, "out_lens"):
+            if lens is not None and not hasattr(layer, "out_lens") and x.ndim == 3 and x.shape[-1] != before[-1]:
                 raise ValueError(f"{layer} changes the width, so the lengths are lost. Give it an `out_lens` method.")
             lens = None if lens is None else _lens_after(layer, lens)
         return x

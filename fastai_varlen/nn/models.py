@@ -14,7 +14,7 @@ from fastai.layers import SigmoidRange
 from torch import Tensor, nn
 
 from ..base.checks import Ints, check_choice
-from ..batch.core import Device, known_on_host, plain
+from ..batch.core import Device, is_exporting, known_on_host, plain
 from ..batch.lazy import is_lazy
 from .attention import AddPositions, MaskedAttention
 from .ends import WithEnds
@@ -192,12 +192,17 @@ class SeqModel(WithEnds):
             lens = real_lens(x, lens)
             x = roll_steps(x, lens) if side == "left" else x
             x = x if width else F.pad(x, (0, 1))  # torch's layers need at least one step
+        # `torch.export` would rule out the widths that stride down to one step, so it gets a step to spare
+        stride = stride_of(self.body)
+        if is_exporting() and stride > 1 and self.pool is not None and is_packable(self.body):
+            x, lens = F.pad(x, (0, stride)), real_lens(x, lens)
         x, moments = self._prepared(x, lens)
         x = self.body(x, lens)
         lens = None if lens is None else self.out_lens(lens)
         if self.pool is not None:
             return self._output(self.pool(x, lens), None if moments is None else moments[..., 0], static)
-        moments = None if moments is None else moments[..., :: stride_of(self.body)]
+        if moments is not None and stride > 1:
+            moments = moments.index_select(-1, stride * torch.arange(x.shape[-1], device=x.device))
         if side == "left" and lens is not None:
             x, moments = roll_steps(x, -lens), None if moments is None else roll_steps(moments, -lens)
         output = self._output(x.mT, None if moments is None else moments.mT, static, lambda rows: rows[:, None])

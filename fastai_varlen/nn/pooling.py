@@ -50,7 +50,7 @@ class MaskedLastPool(PackedLayer):
         if not x.shape[-1]:
             return x.sum(-1)
         lens = real_lens(x, lens)
-        return torch.where(lens[:, None] > 0, x[torch.arange(len(x), device=x.device), :, lens - 1], 0)
+        return torch.where(lens[:, None] > 0, x[torch.arange(x.shape[0], device=x.device), :, lens - 1], 0)
 
     def forward_packed(self, steps: Tensor, layout: Layout) -> Tensor:
         last = steps.index_select(0, layout.tensor((layout.starts + layout.lens - 1).clip(min=0)))

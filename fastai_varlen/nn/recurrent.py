@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..base.checks import check_choice, check_count
+from .exported_rnn import run_rnn
 from .layout import Layout, Rectangles, call_cost_on
 from .packed import PackedLayer
 from .steps import fill_padding, flip_steps
@@ -80,9 +81,9 @@ class MaskedRNN(PackedLayer):
         x = fill_padding(x, lens)
         for depth, ahead in enumerate(self.ahead):
             x = self.dropout(x) if depth else x
-            halves = [ahead(x.mT)[0].mT]
+            halves = [run_rnn(ahead, x.mT).mT]
             if self.back:
-                halves.append(flip_steps(self.back[depth](flip_steps(x, lens).mT)[0].mT, lens))
+                halves.append(flip_steps(run_rnn(self.back[depth], flip_steps(x, lens).mT).mT, lens))
             x = torch.cat(halves, 1)
         return x
 

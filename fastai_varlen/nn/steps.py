@@ -17,7 +17,7 @@ __all__ = ['real_lens', 'fill_padding', 'flip_steps', 'roll_steps']
 def real_lens(x: Tensor, lens: Tensor | None, device: Device | None = None) -> Tensor:
     "`lens` as a plain tensor beside `x` or on `device`, or the width of `x` for each item if there are none."
     if lens is None:
-        return torch.full((len(x),), x.shape[-1], device=x.device)
+        return torch.full(x.shape[:1], x.shape[-1], device=x.device)
     lens = plain(torch.as_tensor(lens, device=device or x.device))
     if lens.shape != x.shape[:1] or lens.is_floating_point() or lens.dtype == torch.bool:
         raise ValueError(f"`lens` must be {len(x)} integers, one for each item, not {lens.dtype} {tuple(lens.shape)}.")
