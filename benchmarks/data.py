@@ -28,3 +28,15 @@ def asterisk_folder() -> Path:
     return installed_folder(
         "ASTERISK_SOUNDS", "/usr/share/asterisk/sounds", "asterisk-core-sounds-{en,es,fr,it,ru}-wav"
     )
+
+
+def ud_english() -> list[tuple[list[str], list[str]]]:
+    """The words and the parts of speech of each sentence in the development split of UD English EWT."""
+    path = Path(os.environ.get("UD_ENGLISH", "UD_English-EWT"), "en_ewt-ud-dev.conllu")
+    if not path.is_file():
+        raise SystemExit(f"{path} is missing. Clone UniversalDependencies/UD_English-EWT, and set UD_ENGLISH to it.")
+    blocks = path.read_text(encoding="utf-8").strip().split("\n\n")
+    tables = [
+        [line.split("\t") for line in block.splitlines() if line.partition("\t")[0].isdigit()] for block in blocks
+    ]
+    return [([row[1] for row in rows], [row[3] for row in rows]) for rows in tables]
