@@ -56,7 +56,8 @@ def mapped_files() -> Iterator[dict[str, str]]:
         with TemporaryDirectory() as folder:
             lens = write_arrow(file := Path(folder) / "data.arrow", stretch)
             ds = Dataset.from_file(str(file))
-            stores = {"Arrow": ds["x"], "Ragged": Ragged.from_list(ArrowSequences(ds["x"]).views())}
+            store = Ragged.write(ArrowSequences(ds["x"]).views(), Path(folder) / "store")
+            stores = {"Arrow": ds["x"], "mapped": store, "held": Ragged.load(Path(folder) / "store", mmap=False)}
             ours = {
                 kind: SeqDataLoaders.from_arrays(xs, ds["y"], valid_pct=0.01, bs=64, seed=0).train
                 for kind, xs in stores.items()
@@ -66,18 +67,17 @@ def mapped_files() -> Iterator[dict[str, str]]:
                 "torch": partial(count, peer, PEER_BATCHES)
             }
             seconds = alternate(work, rounds=3, warm_up=False)
-            arrow, ragged = (seconds[kind] / ours[kind].n * 1e6 for kind in ours)
+            arrow, mapped, held = (seconds[kind] / ours[kind].n * 1e6 for kind in ours)
             plain = seconds["torch"] / PEER_BATCHES / 64 * 1e6
             yield {
                 "Lengths": name,
                 "Items": f"{len(lens):,}",
                 "Arrow": f"{arrow:.1f} µs",
-                "`Ragged`": f"{ragged:.1f} µs",
-                "torch `DataLoader`": f"{plain:.0f} µs",
-                "Arrow / `Ragged`": f"{arrow / ragged:.2f}",
+                "Ratio to a mapped `Ragged`": f"{arrow / mapped:.2f}",
+                "To one in memory": f"{arrow / held:.2f}",
                 "Speed-up over torch": f"{plain / arrow:.0f}×",
             }
-            del ds, stores, ours, peer, work
+            del ds, store, stores, ours, peer, work
 
 
 def run() -> list[Table]:
@@ -91,7 +91,7 @@ def run() -> list[Table]:
         Table(
             "The time of a mapped Arrow file",
             "Time for each item in a shuffled epoch of the 2 GB files above, which the system has cached, at `bs=64` "
-            "with no workers; medians of three alternating rounds. The `Ragged` is in memory. The torch `DataLoader` "
+            "with no workers; medians of three alternating rounds. The torch `DataLoader` "
             "reads the same `Dataset` in torch format and calls `pad_sequence`, and is timed over its first "
             f"{PEER_BATCHES} batches.",
             list(mapped_files()),
