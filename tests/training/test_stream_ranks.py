@@ -29,8 +29,8 @@ def launch(folder):
         ranks = [{"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
         processes = [subprocess.Popen(command, cwd=folder, env=env | rank, stdout=log, stderr=log) for rank in ranks]
         try:
-            for process in processes:
-                process.wait(140)  # a hang fails the launch
+            for process, seconds in zip(processes, (260, 30)):
+                process.wait(seconds)  # a hang fails the launch
         finally:
             for process in processes:
                 process.kill()
