@@ -35,7 +35,7 @@ def as_index(ids: Iterable[Hashable]) -> pd.Index:
     if hasattr(ids, "to_pylist"):  # iterating over an Arrow array would give scalars that equal no id
         ids = ids.to_pylist()
     if not isinstance(ids, np.ndarray | pd.Series | pd.Index):
-        ids = [one.tolist() if isinstance(one, Tensor) else one for one in ids]
+        ids = [cast(Hashable, one.tolist()) if isinstance(one, Tensor) else one for one in ids]
     return pd.Index(ids, tupleize_cols=False)
 
 
