@@ -78,7 +78,8 @@ def default_learner() -> Table:
     return Table(
         "The default learner",
         f"Test accuracy on the official splits, of `seq_learner(dls)` at `bs={BS}` after `fit_one_cycle` at {LR}. Mean "
-        f"and standard deviation of {len(SEEDS)} seeds; the last column is one seed.",
+        f"and standard deviation of {len(SEEDS)} seeds; the last column is one seed. Two ways to tell the head an "
+        "item's level and spread were tried on PLAID, and the better one was kept.",
         rows,
     )
 
