@@ -149,7 +149,8 @@ class ScaledTraining(Callback):
 
     def before_fit(self) -> None:
         # Weights that were loaded since the last fit may have changed the width of the head
-        for weights in getattr(inner_model(self.model), "head", self.model).parameters():
+        model = inner_model(self.model)
+        for weights in model.head.parameters() if isinstance(model, SeqModel) else ():
             state = getattr(self.opt, "state", {}).get(weights, {})
             if any(isinstance(one, Tensor) and one.ndim == 2 and one.shape != weights.shape for one in state.values()):
                 state.clear()
