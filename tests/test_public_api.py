@@ -47,7 +47,8 @@ def current_api():
 def breaks(old, new):
     """The old parameters that a caller could no longer use, and the new ones that a caller would have to pass."""
     by_position = [one for one in old if not one.startswith(("kw ", "*"))]
-    lost = [one for at, one in enumerate(by_position) if new[at : at + 1] != [one]]
+    names = [one.partition("=")[0] for one in new]  # a parameter may gain a default
+    lost = [one for at, one in enumerate(by_position) if one not in (*new[at : at + 1], *names[at : at + 1])]
     lost += [one for one in old if one not in by_position and one not in new and one.removeprefix("kw ") not in new]
     return lost + [one for one in new if one not in old and "=" not in one and not one.startswith("*")]
 
@@ -73,6 +74,7 @@ def test_every_public_name_is_pinned():
     [
         (["a", "b=1", "kw c=2", "kw d=3"], False),
         (["a", "b=1", "c=2"], False),
+        (["a=0", "b=1", "kw c=2"], False),
         (["b=1", "a", "kw c=2"], True),
         (["a", "b=5", "kw c=2"], True),
         (["a", "b=1"], True),
