@@ -29,11 +29,11 @@ website:
         contents: "batch/*.ipynb"
       - section: Planning
         contents: "planning/*.ipynb"
+      - section: Checks and tables
+        contents: "base/*.ipynb"
       - section: Internals
         contents:
           - design.ipynb
-          - base/checks.ipynb
-          - base/scope.ipynb
           - all.ipynb
           - demo.ipynb
           - moved.ipynb

@@ -53,6 +53,9 @@ def pad_on_axis(pad: Shaper | None, dim: Dim | None) -> Shaper:
     pad.dim = as_dim(dim)
     return pad
 
+# %% ../../nbs/datablock/blocks.ipynb #179f117a
+_TABLES = (pd.DataFrame, pd.Series)
+
 # %% ../../nbs/datablock/blocks.ipynb #88f907bb
 class ToSeq(SeqSource):
     "Turn an array, a tensor, a list or a table into a `TensorSeq`. It carries the settings of its `SeqBlock`."
@@ -111,9 +114,10 @@ class ToSeq(SeqSource):
 
     def _as_tensor(self, x: Item) -> Tensor:
         "Always a copy: an item transform that works in place must not reach the user's data."
-        if isinstance(x, pd.DataFrame) and self.schema is not None:
+        is_table = isinstance(x, _TABLES)
+        if is_table and isinstance(x, pd.DataFrame) and self.schema is not None:
             x = in_column_order(x, self.schema.channels)
-        array = table_values(x, self.dim, self.nan) if isinstance(x, pd.DataFrame | pd.Series) else as_array(x)
+        array = table_values(x, self.dim, self.nan) if is_table else as_array(x)
         if not array.ndim:
             time_axes(self.dim, 0)
         if not isinstance(array, Tensor):

@@ -106,6 +106,8 @@ class Schema:
 
     def conform(self, item: Tensor) -> Tensor:
         "`item` as the training items were. Other numbers of channels are left to the transforms and the model."
+        if item.dtype is self.dtype and item.ndim and (*item.shape[:-1], -1) == self.shape:
+            return item  # the usual case, and this runs for every item
         item = in_dtype(item, self.dtype)
         if self.fits(item.shape) or self.shape.count(-1) > 1:
             return item

@@ -31,7 +31,7 @@ Job = tuple[Ints, Ints, int]  # The indices of a batch, their keys for random dr
 
 # %% ../../nbs/loaders/fetching.ipynb #fe6b4158
 class BatchScope(DrawScope):
-    "The `DrawScope` of one call of `fetch`, with what that call keeps for itself and for the main process."
+    "The scope of one call of `fetch`, with what that call keeps for itself and for the main process."
 
     idx: int | None = None  # The item that is being made
 
