@@ -221,7 +221,7 @@ def _on_labels(report: BatchReport) -> Iterator[str]:
     if signal is not None and on_buckets and signal[0] - signal[1] > 0.2 * (1 - signal[1]):
         yield (
             "Length predicts the label, so each batch leans to a few labels. Train on random batches with `pack=True`, "
-            "or else avoid BatchNorm and raise `mix`."
+            "or else raise `mix`."
         )
 
 
