@@ -23,6 +23,7 @@ SECTIONS = {
     "rocket_speed": "MiniRocket's time",
     "traces": "Long traces",
     "collate": "Dicts",
+    "pretrained": "Pretrained models",
     "windows": "Long recordings",
     "recordings": "Compressed files, and many files",
     "events": "Events",

@@ -16,14 +16,16 @@ import torch
 from fastai.callback.core import Callback, CancelBatchException, CancelFitException, FetchPredsCallback
 from fastai.callback.tracker import SaveModelCallback, TerminateOnNaNCallback
 from fastai.callback.training import GradientAccumulation, ShortEpochCallback
+from fastai.data.block import DataBlock
 from fastai.data.core import DataLoaders
 from fastai.data.load import SkipItemException
+from fastai.data.transforms import IndexSplitter
 from fastai.interpret import ClassificationInterpretation
 from fastai.learner import Metric
 from fastai.losses import CrossEntropyLossFlat
-from fastai.metrics import F1Score, RocAucBinary, accuracy
+from fastai.metrics import F1Score, Perplexity, RocAucBinary, accuracy
 from fastai.optimizer import SGD
-from fastai.torch_core import rank_distrib, set_seed
+from fastai.torch_core import num_distrib, rank_distrib, set_seed
 from fasttransform import ItemTransform
 from torch import nn
 
@@ -49,7 +51,7 @@ from fastai_varlen.all import (
     seq_learner,
 )
 from fastai_varlen.nn.metrics import StepMetrics
-from tests.toys import LENGTHS, Tagger, quiet, toy_block, toy_learner
+from tests.toys import LENGTHS, Bigrams, Tagger, quiet, toy_block, toy_learner
 
 SCENARIOS = {}
 SPLITS = (list(range(40)), list(range(40, 60)))
@@ -364,6 +366,33 @@ class NormedTagger(Tagger):
 
     def forward(self, x, lens):
         return super().forward(self.norm(x, lens))
+
+
+def text(n):
+    return dict.fromkeys(("input_ids", "labels"), np.arange(n) * n % 7)
+
+
+def bigrams():
+    set_seed(0)
+    return Bigrams(7)
+
+
+@scenario
+def tokens(n_acc=None):
+    """An epoch is one step, in which batches and processes have very different numbers of tokens."""
+    block = DictBlock(pad_keys={"input_ids": 0, "labels": -100})
+    dblock = DataBlock(block, get_x=text, splitter=IndexSplitter(range(12, 17)))
+    dls = dblock.dataloaders([1, 1, *LENGTHS[:15]], bs=2 if n_acc else 12 // num_distrib(), num_workers=0)
+    cbs = [GradientAccumulation(n_acc)] if n_acc else []
+    learn = quiet(seq_learner(dls, bigrams(), opt_func=SGD, lr=0.1, metrics=Perplexity(), cbs=cbs, pack=bool(n_acc)))
+    with learn.distrib_ctx():
+        learn.fit(1)
+    return weights(learn), learn.final_record[1:]
+
+
+@scenario
+def accumulated_tokens():
+    return tokens(n_acc=12)
 
 
 @scenario

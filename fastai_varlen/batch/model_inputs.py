@@ -19,7 +19,7 @@ from .dicts import DictBatch
 from .lazy import built
 
 # %% auto #0
-__all__ = ['as_row', 'without_first_labels', 'ModelInputs']
+__all__ = ['as_row', 'without_first_labels', 'shared_places', 'in_shared_rows', 'ModelInputs']
 
 # %% ../../nbs/batch/model_inputs.ipynb #29878425
 MAIN_INPUTS = ("input_ids", "input_values", "input_features")  # Tokens, a waveform, or its frames
@@ -71,6 +71,25 @@ def without_first_labels(row: Mapping[str, Tensor], lens: Ints) -> dict[str, Ten
     "For a model that shifts its labels, to which an item's first would be the last of the item before."
     firsts = beside((lens.cumsum() - lens)[lens > 0], row["labels"])
     return {**row, "labels": row["labels"].index_fill(1, firsts, IGNORE_INDEX)}
+
+# %% ../../nbs/batch/model_inputs.ipynb #64857c2a
+def shared_places(lens: Ints) -> tuple[Ints, int, int]:
+    "As `step_places`, where short items share rows that are as wide as the longest. Also those rows, and their width."
+    width, used, firsts = int(lens.max()), np.zeros_like(lens), np.zeros_like(lens)
+    for item in np.argsort(-lens, kind="stable"):
+        row = (used + lens[item] <= width).argmax()
+        firsts[item] = row * width + used[row]
+        used[row] += lens[item]
+    return np.arange(lens.sum()) + np.repeat(firsts - (lens.cumsum() - lens), lens), int((used > 0).sum()), width
+
+
+def in_shared_rows(row: Mapping[str, Tensor], lens: Ints, dtype: torch.dtype) -> dict[str, Tensor]:
+    "What `as_row` gives, in `shared_places`, with a mask under which each step attends to its own item alone."
+    places, n_rows, width = shared_places(lens)
+    rows = {name: in_places(x[0], places, n_rows, width, IGNORE_INDEX * (name == "labels")) for name, x in row.items()}
+    items = in_places(beside(np.repeat(np.arange(len(lens)), lens), row["position_ids"]), places, n_rows, width, -1)
+    apart = items[:, None, :, None] != items[:, None, None, :]
+    return rows | {"attention_mask": apart.to(dtype) * torch.finfo(dtype).min}
 
 # %% ../../nbs/batch/model_inputs.ipynb #775632bb
 @dataclass(frozen=True)

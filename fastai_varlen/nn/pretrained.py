@@ -5,7 +5,7 @@
 # %% ../../nbs/nn/pretrained.ipynb #d9838aef
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from ..base.checks import Ints
 from ..batch.core import IGNORE_INDEX
-from ..batch.model_inputs import MAIN_INPUTS, ModelInputs, as_row
+from ..batch.model_inputs import MAIN_INPUTS, ModelInputs, as_row, in_shared_rows
 from .signature import argument_names, asked_for, inner_model
 
 # %% auto #0
@@ -161,11 +161,32 @@ class Pretrained:
     @cached_property
     def keeps_items_apart(self) -> bool:
         "Does each item of a row get its own output, when `position_ids` start anew and there is no mask?"
+        return self._items_stay_apart(dict)
+
+    @cached_property
+    def takes_block_masks(self) -> bool:
+        "Or when a mask also tells each step which others are of its item?"
+
+        def masked(row: dict[str, Tensor]) -> dict[str, Tensor]:
+            padded = {name: torch.cat([steps, steps.new_zeros(1, 7)], 1) for name, steps in row.items()}
+            rows = in_shared_rows(padded, np.array([4, 3, 7]), self.dtype)  # the two share the second row
+            return {name: entry[1:] for name, entry in rows.items()}
+
+        try:
+            return "attention_mask" in self.names and not self.shifts_labels and self._items_stay_apart(masked)
+        except (RuntimeError, ValueError, IndexError):  # from a model that knows only masks of two axes
+            return False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
+
+    def _items_stay_apart(self, prepare: Callable[[dict[str, Tensor]], dict[str, Tensor]]) -> bool:
         if self.main != "input_ids" or self.has_decoder or "position_ids" not in self.names:
             return False
-        if (alone := self._try(self._tokens(7, 8, 9, 4)).logits).ndim != 3:
+        if (alone := self._try(self._tokens(7, 8, 9)).logits).ndim != 3:
             return False
-        rows = (self._tokens(*before, 7, 8, 9, 4)[self.main][0] for before in ((4, 5, 6), (11, 12, 13)))
-        found, other = (self._try(as_row({self.main: ids}, np.array([3, 4]))).logits[:, 3:] for ids in rows)
+        rows = (self._tokens(*before, 7, 8, 9)[self.main][0] for before in ((4, 5, 6, 3), (11, 12, 13, 14)))
+        found, other = (self._try(prepare(as_row({self.main: ids}, np.array([4, 3])))).logits[:, 4:] for ids in rows)
         # Equal shapes round alike, so the second test is sharp even in half precision
         return _agree(found, alone) and _agree(found, other, tolerance=1e-5)

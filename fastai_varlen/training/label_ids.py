@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..items.datasets import target_encoder
 from ..nn.ctc import CTCLoss
+from ..nn.losses import MaskedLoss
 from ..nn.models import SeqModel
 from ..nn.pretrained import Pretrained, looks_pretrained
 from ..nn.signature import inner_model
@@ -70,6 +71,12 @@ def check_label_ids(learn: Learner) -> None:
     if encoder is None or len(learn.yb) != 1 or not isinstance(pred, Tensor) or pred.is_nested or pred.ndim < 2:
         return
     model = Pretrained(learn.model) if looks_pretrained(learn.model) else None
+    if (
+        model is None
+        and not isinstance(loss, MaskedLoss | CTCLoss)
+        and pred.shape[:-1] != getattr(learn.y, "shape", ())
+    ):
+        return  # nothing tells which axis has the classes
     n_out, is_ctc = pred.shape[getattr(loss, "axis", -1)], isinstance(loss, CTCLoss)
     blank = (n_out - 1 if loss.blank is None else loss.blank % n_out) if is_ctc else None
     if getattr(encoder, "found_vocab", model is not None) and not isinstance(inner_model(learn.model), SeqModel):

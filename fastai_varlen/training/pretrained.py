@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,13 +23,16 @@ from fastai_varlen.batch.model_inputs import (
     ModelInputs,
     beside,
     in_places,
+    in_shared_rows,
     real_steps,
+    shared_places,
     step_places,
     without_first_labels,
 )
 from ..nn.ctc import CTCLoss
 from ..nn.model_loss import ModelLoss, are_steps, usual_loss
 from ..nn.pretrained import ModelOutput, Pretrained, read_output
+from ..nn.shared_lookups import shared_lookups
 from ..planning.groups import cheapest_groups
 from .forms import Form, ModelCall, Output
 
@@ -82,7 +86,9 @@ def _counts(labels: Tensor, model: Pretrained) -> Ints:
 
 
 def _fits_a_row(inputs: ModelInputs, model: Pretrained) -> bool:
-    if "position_ids" in inputs.entries or len(inputs.in_step()) < len(inputs.entries) or not model.keeps_items_apart:
+    if "position_ids" in inputs.entries or len(inputs.in_step()) < len(inputs.entries):
+        return False
+    if not (model.takes_block_masks or model.keeps_items_apart):
         return False
     mask = inputs.entries.get("attention_mask")
     return mask is None or int(mask.count_nonzero()) == inputs.lens[inputs.main].sum()
@@ -109,7 +115,7 @@ class _Pass:
     "One batch on its way through the model."
 
     def __init__(self, inputs: ModelInputs, model: Pretrained, call: ModelCall, side: str):
-        self.model, self.call, self.in_rows = model, call, False
+        self.model, self.call, self.in_rows, self.masked = model, call, False, False
         self.loss = call.loss if isinstance(call.loss, ModelLoss) and call.targets else None
         if call.targets and isinstance(y := call.targets[0], Tensor) and (self.loss or model.has_decoder):
             inputs = inputs if "labels" in inputs.entries else _with_target(inputs, model, plain(y), side)
@@ -134,7 +140,9 @@ class _Pass:
         if inputs.bs == 1:
             return [np.arange(1)]
         if call_cost is not None and _fits_a_row(inputs, self.model):
-            self.in_rows = True
+            self.in_rows, self.masked = True, self.model.takes_block_masks
+            if self.masked:
+                return [np.arange(inputs.bs)]
             return _rows(lens, 1024 if inputs.entries[inputs.main].is_cpu else 4096)
         if not self.model.ignores_padding(self.bare):
             return [np.flatnonzero(lens == n) for n in np.unique(lens)]
@@ -151,7 +159,11 @@ class _Pass:
         entries = part.as_row() if self.in_rows else part.entries
         if self.in_rows and count and self.model.shifts_labels:
             entries = without_first_labels(entries, part.lens[part.main])
+        if self.masked:
+            entries = in_shared_rows(entries, part.lens[part.main], self.model.dtype)
         logits, loss = self._forward(entries)
+        if self.masked:
+            logits = logits.flatten(0, 1).index_select(0, beside(shared_places(part.lens[part.main])[0], logits))[None]
         if not count:
             return ModelOutput(logits, logits[..., :0].sum().float() if self.loss else None)
         if loss is None:
@@ -235,7 +247,9 @@ class PretrainedForm(Form):
         model = self._about(call.model)
         batch = _Pass(model_inputs(fields, model), model, call, _side(fields))
         groups = batch.groups(self.call_cost)
-        logits, losses = zip(*([batch.run(None)] if groups is None else map(batch.run, groups)))
+        is_eager = call.model is model.model and call.model._compiled_call_impl is None
+        with shared_lookups(call.model) if is_eager and groups and len(groups) > 1 else nullcontext():
+            logits, losses = zip(*([batch.run(None)] if groups is None else map(batch.run, groups)))
         pred, extent = batch.joined(logits, groups)
         if (loss := batch.loss) is None:
             return pred, extent

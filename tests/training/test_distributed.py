@@ -188,6 +188,23 @@ def test_metrics_and_predictions_equal_one_process(run, name):
         assert_close(result, expected)
 
 
+@pytest.mark.parametrize("name", ["tokens", "accumulated_tokens"])
+def test_a_models_own_loss_is_weighted_by_the_tokens_of_all_processes(run, name):
+    def mean_loss(lengths):
+        rows = [torch.tensor(scenarios.text(n)["labels"])[None] for n in lengths]
+        return sum(model(ids, labels=ids).loss * (ids.numel() - 1) for ids in rows) / n_predicted(lengths)
+
+    def n_predicted(lengths):
+        return sum(lengths) - len(lengths)
+
+    model = scenarios.bigrams()
+    mean_loss(LENGTHS[:10]).backward()  # the two items of one token count for nothing
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    loss = mean_loss(LENGTHS[10:15]).detach()
+    for weights, record in run[name]:
+        assert_close([weights, list(record)], [model.weight.detach().flatten(), [loss, loss.exp()]])
+
+
 def test_metrics_during_a_fit_count_each_item_once(run):
     for record, fetched, preds, loss in run["during_fit"]:
         assert (record["train_count"], record["valid_count"]) == (40, 20)

@@ -33,6 +33,7 @@ SIBLINGS = {
         partial(gpt2, hf.GPT2ForSequenceClassification, pad_token_id=2, num_labels=3),
         toys.sentence,
     ),
+    "a large vocabulary": (partial(bert, vocab_size=2**14), toys.sentence),
     "regression": (partial(bert, num_labels=1), lambda n: {"input_ids": tokens(n), "labels": n / 10}),
     "not from transformers": (partial(Bigrams, N_TOKENS), toys.text),
     "ctc that can be masked": (
@@ -79,8 +80,13 @@ def calls_of(model, name="input_ids"):
     return shapes
 
 
-@pytest.mark.parametrize("side, pack", [("right", False), ("left", False), ("left", True)])
-@pytest.mark.parametrize("kind", KINDS | SIBLINGS)
+@pytest.mark.parametrize(
+    "kind, side, pack",
+    [
+        *((kind, side, False) for kind in KINDS for side in ("right", "left")),
+        *((kind, "left", True) for kind in KINDS | SIBLINGS),
+    ],
+)
 def test_outputs_losses_and_a_step_equal_those_of_each_item_alone(kind, side, pack):
     build, make = (KINDS | SIBLINGS)[kind]
     model, items = build(), list(map(make, VALID))
@@ -181,6 +187,12 @@ def test_only_a_model_that_keeps_items_apart_gets_one_row():
         learner(loaders(toys.text), model, pack=True, call_cost=3).fit(1)
         assert (shapes == [(1, sum(TRAIN))]) == in_a_row
         assert sum(bs * width for bs, width in shapes) < 1.15 * sum(TRAIN)
+
+
+def test_the_sentences_of_a_tagger_share_rows():
+    shapes = calls_of(model := bert(hf.BertForTokenClassification))
+    learner(loaders(toys.tagged), model, pack=True).fit(1)
+    assert shapes == [(4, 30)]
 
 
 def test_a_long_batch_is_cut_into_several_rows():

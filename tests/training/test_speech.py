@@ -54,7 +54,7 @@ def test_raw_audio_reaches_wav2vec2_and_its_blank_is_used(vocab):
     assert learn.predict("1.wav")[0] == "".join(heard[1])
     learn.fit(1)
 
-    in_dicts = toys.loaders(items.__getitem__, lengths=[0, 1, 2, 3, 0, 1], n_valid=4)
+    in_dicts = toys.loaders(lambda at: items[at], lengths=[0, 1, 2, 3, 0, 1], n_valid=4)
     learn = quiet(seq_learner(in_dicts, model, metrics=[TokenErrorRate(), WordErrorRate(separator=2)]))
     from_files = quiet(seq_learner(recordings(vocab), model, metrics=learn.metrics))
     assert list(learn.validate()) == pytest.approx(list(from_files.validate()), abs=1e-4)
