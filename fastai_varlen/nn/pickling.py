@@ -5,6 +5,10 @@
 # %% ../../nbs/nn/pickling.ipynb #b7945635
 from __future__ import annotations
 
+import copyreg
+import pkgutil
+import sys
+
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
@@ -13,6 +17,9 @@ from torch.nn.utils import parametrize
 __all__ = ['allow_pickling']
 
 # %% ../../nbs/nn/pickling.ipynb #d610e80e
+_HOOKS = "transformers.utils.output_capturing"
+
+
 def _empty_layer(kind: type[nn.Module], names: list[str]) -> nn.Module:
     "A layer with those weights parametrized, for pickle to give its state to."
     layer = kind.__new__(kind)
@@ -30,6 +37,8 @@ def _reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
 
 # %% ../../nbs/nn/pickling.ipynb #90bd74b9
 def allow_pickling(model: nn.Module) -> None:
-    "Let each parametrized layer of `model` be pickled."
+    "Let `model` be pickled with its parametrized layers and with transformers' hooks."
+    if (collector := getattr(sys.modules.get(_HOOKS), "_active_collector", None)) is not None:
+        copyreg.pickle(type(collector), lambda _: (pkgutil.resolve_name, (f"{_HOOKS}:_active_collector",)))
     for layer in filter(parametrize.is_parametrized, model.modules()):
         type(layer).__reduce_ex__ = _reduce  # type: ignore[assignment, method-assign]

@@ -46,7 +46,8 @@ def _check_lengths(inputs: ModelInputs, model: Pretrained, describe: Callable[[i
     if (too_short := np.flatnonzero(model.out_lens(lens) < 1)).size:
         row = int(too_short[0])
         raise ValueError(f"The model can make nothing of {describe(row)}, which has {lens[row]} steps. Leave it out.")
-    n_labels = inputs.lens.get("labels", lens) if model.main == "input_ids" and not model.has_decoder else lens
+    follow_tokens = model.main == "input_ids" and not model.has_decoder and "labels" in inputs.lens
+    n_labels = inputs.lens["labels"] if follow_tokens and are_steps(inputs.entries["labels"]) else lens
     if (wrong := np.flatnonzero(n_labels != lens)).size:
         row = int(wrong[0])
         raise ValueError(

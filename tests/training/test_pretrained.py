@@ -34,6 +34,7 @@ SIBLINGS = {
         toys.sentence,
     ),
     "a large vocabulary": (partial(bert, vocab_size=2**14), toys.sentence),
+    "several labels": (bert, lambda n: {"input_ids": tokens(n), "labels": [1.0, 0.0, float(n % 2)]}),
     "regression": (partial(bert, num_labels=1), lambda n: {"input_ids": tokens(n), "labels": n / 10}),
     "not from transformers": (partial(Bigrams, N_TOKENS), toys.text),
     "ctc that can be masked": (
