@@ -71,7 +71,7 @@ class CTCLoss(nn.Module):
         is_blank = torch.arange(pred.shape[-1], device=pred.device) == _place_of(self.blank, pred.shape[-1])
         blank = torch.where(is_blank, 0, _NEVER).to(pred.dtype)
         frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), blank)
-        self._batch = on_host(lens), describe
+        self._batch = on_host(lens), side, describe
         return frames.as_subclass(TensorFrames)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class CTCLoss(nn.Module):
         elif not isinstance(pred, TensorFrames):
             raise ValueError("`CTCLoss` needs the output's lengths. Add `VarLenCallback()`, or pass them as `lens`.")
         # The checks, and the lengths that the kernel takes, are worked out on the host
-        (lens, describe), pred, labels, targ = self._batch, plain(pred), plain(targ), on_host(targ)
+        (lens, side, describe), pred, labels, targ = self._batch, plain(pred), plain(targ), on_host(targ)
         real, n_out, blank = targ != IGNORE_INDEX, pred.shape[-1], _place_of(self.blank, pred.shape[-1])
         if (wrong := (targ >= n_out) | (targ == blank)).any():
             label, item = int(targ[wrong].max()), describe(int(wrong.nonzero()[0, 0]))
@@ -111,7 +111,10 @@ class CTCLoss(nn.Module):
                 f"{int(lens[row])}. Stride less, or pass `CTCLoss(zero_infinity=True)` to leave such items out."
             )
         log_probs = pred.float().log_softmax(-1).transpose(0, 1)
-        widths = torch.full_like(n_labels, pred.shape[1])
+        # The kernel can leave out padding on the right, which is most of a random batch
+        widths = (lens.clamp(min=1) if side == "right" else torch.full_like(lens, pred.shape[1])).clamp(
+            max=pred.shape[1]
+        )
         losses = F.ctc_loss(log_probs, labels.clamp(min=0), widths, n_labels * ~too_short, blank, reduction="none")
         too_short, n_labels = (one.to(pred.device, non_blocking=True) for one in (too_short, n_labels))
         return reduce_loss(torch.where(too_short, 0, losses / n_labels.clamp(min=1)), self.reduction)

@@ -26,6 +26,7 @@ from ..nn.by_length import default_call_cost, has_batch_stats, run_by_length, wa
 from ..nn.packed import SelfPacking, packs_itself
 from ..nn.signature import argument_names, asked_for, inner_model
 from ..planning.groups import cheapest_groups
+from ..tfms.dicts import PadDict
 from ..tfms.pad import Interpolate
 from ..tfms.shaper import Shaper
 from .forms import Arguments, Form, ModelCall, Output, first_carrier
@@ -157,6 +158,6 @@ class Packing:
         "Say once what regrouping will change."
         if self.pack and not self._warned and self._regroups(learn.model, form):
             self._warned, shapers = True, input_shapers(learn.dls.train).values()
-            has_padding = any(isinstance(one, Shaper) and not isinstance(one, Interpolate) for one in shapers)
+            has_padding = any(isinstance(one, Shaper) and not isinstance(one, Interpolate | PadDict) for one in shapers)
             is_told = form.needs_lens or bool(asked_for(learn.model) - {"side"})
             warn_of_regrouping(learn.model, knows_lens=is_told or not has_padding)

@@ -140,6 +140,17 @@ def test_dicts_are_regrouped():
     assert_same_training(packed, padded)
 
 
+def test_a_model_that_reads_a_dicts_mask_draws_no_warning():
+    class Whole(ReadsDict):
+        def forward(self, batch):
+            return super().forward(batch["ids"], torch.zeros(1, 1, 2), torch.ones(1), batch["mask"])
+
+    getters = {"get_x": lambda at: {"ids": np.arange(LENS[at] + 1) % 7}, "get_y": lambda at: YS[at]}
+    dls = DataBlock((DictBlock(pad_keys={"ids": 0}, mask_key="mask"), CategoryBlock), **getters).dataloaders(range(40))
+    learn = trained(dls, Whole, pack=True, call_cost=20)
+    assert len(learn.model.cells) > 2
+
+
 def test_by_length_joins_every_kind_of_output():
     class Many(nn.Module):
         def forward(self, x, lens, mask):
