@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -23,7 +23,7 @@ from fastai_varlen.all import SeqDataLoaders, batch_report, seq_learner
 from fastai_varlen.demo import folder_data
 from fastai_varlen.nn.by_length import default_call_cost
 
-BS, SHORTENING, N_SHORTENED = 32, 8, 1600
+BS, SHORTENING, N_SHORTENED = 32, 4, 1600
 
 
 class PlainCNN(nn.Module):
@@ -42,12 +42,12 @@ class PlainCNN(nn.Module):
         return self.head(torch.cat([x.sum(-1) / lens[:, None], x.amax(-1)], 1))
 
 
-def plain_epoch(items: list[tuple[Tensor, int]], order: Callable[[], Sequence[int]]) -> Callable[[], None]:
+def plain_epoch(items: list[tuple[Tensor, int]], order: Callable[[], Iterable[int]]) -> Callable[[], None]:
     model = PlainCNN(items[0][0].shape[1], 5)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def epoch() -> None:
-        for batch in torch.as_tensor(order())[: len(items) // BS * BS].view(-1, BS).tolist():
+        for batch in torch.tensor(list(order()))[: len(items) // BS * BS].view(-1, BS).tolist():
             xs, ys = zip(*(items[idx] for idx in batch))
             output = model(pad_sequence(list(xs), batch_first=True).mT, torch.tensor(list(map(len, xs))))
             nn.functional.cross_entropy(output, torch.tensor(ys)).backward()
@@ -76,13 +76,13 @@ def epochs(learners: dict[str, Learner]) -> dict[str, Callable[[], None]]:
 def cnn(xs: Sequence, ys: Sequence) -> Table:
     ours = {"Packed, the default": learner(xs, ys), "Bucketed, `pack=False`": learner(xs, ys, pack=False)}
     items = [
-        (torch.as_tensor(x).as_subclass(Tensor).T.contiguous(), int(y))
+        (torch.as_tensor(x).as_subclass(Tensor)[0].T.contiguous(), int(y))
         for x, y in ours["Packed, the default"].dls.train_ds
     ]
     sorted_dl = SortedDL(items, res=[len(x) for x, _ in items], bs=BS, shuffle=True, drop_last=True, num_workers=0)
     plain = {
         "Plain PyTorch, on `SortedDL`'s batches": plain_epoch(items, sorted_dl.get_idxs),
-        "Plain PyTorch, on random batches": plain_epoch(items, partial(torch.randperm, len(items))),
+        "Plain PyTorch, on random batches": plain_epoch(items, partial(np.random.permutation, len(items))),
     }
     seconds = alternate(epochs(ours) | plain, rounds=3, warm_up=False)
     best = seconds["Packed, the default"]
@@ -147,5 +147,5 @@ def run() -> list[Table]:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         xs, ys = folder_data(asterisk_folder())
         some = np.random.default_rng(0).permutation(len(xs))[:N_SHORTENED].tolist()
-        short = [np.asarray(xs[idx])[:, ::SHORTENING] for idx in some], [ys[idx] for idx in some]
+        short = [np.asarray(xs[idx])[0, :, ::SHORTENING] for idx in some], [ys[idx] for idx in some]
         return [cnn(xs, ys), other_models(*short), worst_cases(), call_costs(*short)]

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_map
 
 from ..base.checks import Ints, check_choice
@@ -103,7 +104,10 @@ def default_call_cost(model: nn.Module) -> float:
     "The steps that `model` could compute in the time that one more call takes."
     layers = [one for one in model.modules() if not isinstance(one, nn.Embedding) and not any(one.children())]
     n_weights = sum(weights.numel() for one in layers for weights in one.parameters())
-    on_cpu = min(_WEIGHTS_COST + _LAYER_COST * len(layers) / max(n_weights, 1), _MAX_COST)
+    n_starts = sum(
+        8 if isinstance(one, _ConvNd | nn.RNNBase) else 1 for one in layers
+    )  # those are prepared for each shape
+    on_cpu = min(_WEIGHTS_COST + _LAYER_COST * n_starts / max(n_weights, 1), _MAX_COST)
     return call_cost_on(next(model.parameters(), torch.empty(0)).device, on_cpu)
 
 # %% ../../nbs/nn/by_length.ipynb #8cfe8fa3

@@ -69,7 +69,7 @@ class EmbedTokens(nn.Module):
         return embed(self.embedding, fill_padding(x, lens)[:, 0].long()).mT
 
 # %% ../../nbs/nn/models.ipynb #1ac9c4ea
-_PACKING_COST = 160  # Of laying out the row, in steps
+_PACKING_COST = 224  # Of laying out the row, in steps
 
 
 def _is_stepwise(head: nn.Module) -> bool:

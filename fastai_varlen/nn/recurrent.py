@@ -23,7 +23,7 @@ from ..planning.groups import cheapest_groups
 __all__ = ['MaskedRNN']
 
 # %% ../../nbs/nn/recurrent.ipynb #e7d43305
-_CALL_COST = 250  # Of one stair on a CPU, in steps
+_CALL_COST = 400  # Of one stair on a CPU, in steps
 
 
 def _stairs(layout: Layout, backwards: bool) -> Rectangles:
