@@ -106,8 +106,8 @@ def _read_freq(freq: Freq, times: pd.Series, argument: str = "freq") -> tuple[fl
         offset = to_offset(pd.Timedelta(freq) if isinstance(freq, np.timedelta64) else freq)
         if isinstance(offset, offsets.BusinessDay) and times.dtype.kind == "M":
             return offset.n, "business days"
-        if offset.name[0] in _MONTHS and times.dtype.kind == "M":
-            return offset.n * _MONTHS[offset.name[0]], "months"
+        if offset.rule_code[0] in _MONTHS and times.dtype.kind == "M":
+            return offset.n * _MONTHS[offset.rule_code[0]], "months"
         return (offset.n * 7 * 86_400 if isinstance(offset, offsets.Week) else offset.nanos / 1e9), "own"
     except (TypeError, ValueError) as error:
         raise ValueError(f'`{argument}={freq!r}` is no length of time. Give one such as "15min" or "1h".') from error
