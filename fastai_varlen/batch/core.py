@@ -39,6 +39,9 @@ def is_exporting() -> bool:
     return not torch.compiler.is_dynamo_compiling() and getattr(torch.compiler, "is_exporting", bool)()
 
 
+retyped = torch._C.TensorBase.as_subclass  # fastai's also hands on attributes, which doubles the time for each item
+
+
 def plain(x: Tensor) -> Tensor:
     "`x` without its subclass, on which every operation costs microseconds."
     # The subclass of a tensor that is being exported is the tracer's own

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.checks import Ints
 from ..base.limits import size_limits
 from ..base.scope import describe_item
-from .core import Dim, plain
+from .core import Dim, TensorSeq, plain, retyped
 from .keys import is_dict
 
 # %% auto #0
@@ -44,7 +44,7 @@ def as_array(value: ArrayLike, row: int | None = None) -> Any:
     "`value` as a NumPy array without a copy, or as a plain tensor if NumPy cannot hold it."
     if isinstance(value, Tensor):
         try:
-            return plain(value).numpy()
+            return (retyped(value, Tensor) if isinstance(value, TensorSeq) else plain(value)).numpy()
         except (TypeError, RuntimeError):
             return plain(value)
     if type(value) is not np.ndarray and is_dict(value):
@@ -164,8 +164,8 @@ class Rows:
         shape = [len(self), *first.shape]
         for axis, width in zip(self.axes, widths):
             shape[axis + 1] = width
-        step_size = math.prod(n for axis, n in enumerate(first.shape) if axis not in self.axes)
-        check_padding_size(self.lens.prod(1), math.prod(widths), step_size * self.dtype.itemsize)
+        if (size := math.prod(shape) * self.dtype.itemsize) > size_limits.padding_bytes:
+            check_padding_size(self.lens.prod(1), width := math.prod(widths), size // (len(self) * width))
         return (
             first.new_empty(shape, dtype=self.dtype)
             if isinstance(self.dtype, torch.dtype)

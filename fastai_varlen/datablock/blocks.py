@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from ..base.scope import load_named
-from ..batch.core import Dim, TensorSeq
+from ..batch.core import Dim, TensorSeq, retyped
 from ..batch.rows import as_array, time_axes
 from .frame_items import table_values
 from .schema import Schema, in_column_order, model_dtype, shared_columns, torch_dtype
@@ -107,7 +107,7 @@ class ToSeq(SeqSource):
 
     def __call__(self, x: Item, split_idx: int | None = None) -> Tensor:
         item = self._as_tensor(x) if self.schema is None else self.schema.conform(self._as_tensor(x))
-        seq = item.as_subclass(type(x) if isinstance(x, TensorSeq) else TensorSeq)
+        seq = retyped(item, type(x) if isinstance(x, TensorSeq) else TensorSeq)
         if self.dim != -1:
             seq.time_dim = self.dim
         return seq

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..base.checks import Ints
-from ..batch.core import Dim, TensorSeq, plain
+from ..batch.core import Dim, TensorSeq, plain, retyped
 from ..batch.keys import KeyPath
 from ..batch.rows import Rows
 from .datasets import describe_source, raw_items
@@ -169,7 +169,7 @@ class CategoryColumn(LiveColumn):
             code = categorize(label)
             self.codes[label] = plain(code), type(code)
         code, kind = self.codes[label]
-        return code.clone().as_subclass(kind)
+        return retyped(code.clone(), kind)
 
 # %% ../../nbs/items/columns.ipynb #39b94e18
 class ColumnItems:

@@ -92,7 +92,10 @@ class CollatingDL(PlannedDL):
 
     def _is_stock(self, *methods: str) -> bool:
         "Has neither a subclass nor an argument replaced one of those methods?"
-        return all(getattr(getattr(self, name), "__func__", None) is getattr(CollatingDL, name) for name in methods)
+        for name in methods:
+            if name in self.__dict__ or getattr(type(self), name) is not getattr(CollatingDL, name):
+                return False
+        return True
 
     def _stored_columns(self) -> list[StoredColumn]:
         "The columns, if every one gives a whole batch."
@@ -101,7 +104,7 @@ class CollatingDL(PlannedDL):
 
     @property
     def in_memory(self) -> bool:
-        if any(type(tfm) is not ToTensor for tfm in self.after_item.fs) or not self._is_stock("create_item", "do_item"):
+        if set(map(type, self.after_item.fs)) - {ToTensor} or not self._is_stock("create_item", "do_item"):
             return False
         if self.columns:
             return bool(self._stored_columns())

@@ -163,8 +163,8 @@ class FetchingDL(ViewableDL):
             batch = batch.batch
         if self.pin_memory and type(batch) is list:  # pinning turns tuples into lists
             batch = tuple(batch)
-        if self.device is not None and not (self.device.type == "cpu" and self.in_memory):
-            batch = move_dicts(to_device(batch, self.device), self.device)
+        if (device := self.device) is not None and not (device.type == "cpu" and self.in_memory):
+            batch = move_dicts(to_device(batch, device), device)
         if not self.after_batch.fs:
             return batch
         with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(1, self.device):

@@ -5,6 +5,7 @@
 # %% ../../nbs/tfms/pad.ipynb #a250d007
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -64,10 +65,10 @@ class PadBatch(Shaper):
         return self.value
 
     def fill(self, batch: Array, rows: Rows) -> None:
-        value, widths = self.padding(batch), np.array([batch.shape[axis + 1] for axis in rows.axes])
+        value = self.padding(batch)
         if self.mode == "constant" and self.side == "right" and len(rows.axes) == 1:
             return self._fill_right(batch, rows, value)
-        batch[...] = value
+        batch[...], widths = value, np.array([batch.shape[axis + 1] for axis in rows.axes])
         starts = widths - rows.lens if self.side == "left" else rows.lens * 0
         for row, (item, lens) in enumerate(zip(rows.arrays, rows.lens)):
             if self.mode == "constant":
@@ -81,7 +82,7 @@ class PadBatch(Shaper):
         "The usual case, with the least work for each item."
         before: list = [slice(None)] * rows.axes[0]
         lens = rows.lens[:, 0].tolist()
-        if np.prod(batch.shape[1:]) < _FILL_ALL_BELOW:
+        if math.prod(batch.shape[1:]) < _FILL_ALL_BELOW:
             batch[...] = value
         else:
             batch[:, *before, min(lens) :] = value
@@ -117,7 +118,7 @@ class RepeatPad(Shaper):
                 batch[row, *before, done : done + more] = item[*before, :more]
                 done += more
                 if done < width:
-                    item = take_steps(batch[row], rows.axes[0], slice(done))
+                    item = batch[row, *before, :done]  # type: ignore[assignment]
 
 # %% ../../nbs/tfms/pad.ipynb #f974467d
 class Interpolate(Shaper):
