@@ -125,7 +125,7 @@ def worst_cases() -> Table:
                 "packed": learner(xs, [0, 1] * 200, model),
                 "padded": learner(xs, [0, 1] * 200, model, 1, pack=False),
             }
-            seconds = alternate(epochs(ways), rounds=7)
+            seconds = alternate(epochs(ways), rounds=15)
             rows[-1][f'`"{model}"`'] = f"{seconds['packed'] / seconds['padded']:.2f}×"
     method = (
         "The time of the default over that of `pack=False`, on the same random batches of 32 items with 3 channels."
