@@ -52,7 +52,7 @@ def real_steps(data: Tensor, lens: Ints, side: str = "right") -> Tensor:
 
 
 def in_places(steps: Tensor, places: Ints, bs: int, width: int, value: float = 0) -> Tensor:
-    "`(bs, width, ...)`, with `steps` at those `step_places`."
+    "`(bs, width, ...)`, with `steps` at those places."
     batch = steps.new_full((bs * width, *steps.shape[1:]), value)
     return batch.index_copy_(0, beside(places, steps), steps).unflatten(0, (bs, width))
 
@@ -74,7 +74,7 @@ def without_first_labels(row: Mapping[str, Tensor], lens: Ints) -> dict[str, Ten
 
 # %% ../../nbs/batch/model_inputs.ipynb #64857c2a
 def shared_places(lens: Ints) -> tuple[Ints, int, int]:
-    "As `step_places`, where short items share rows that are as wide as the longest. Also those rows, and their width."
+    "The steps' places when short items share rows that are as wide as the longest. Also those rows, and their width."
     width, used, firsts = int(lens.max()), np.zeros_like(lens), np.zeros_like(lens)
     for item in np.argsort(-lens, kind="stable"):
         row = (used + lens[item] <= width).argmax()
