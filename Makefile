@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+LOCK := requirements-dev.txt
 LOWEST ?= .venv-lowest
 CLEAN := $(BIN)/python -m scripts.clean_outputs && $(BIN)/nbdev-clean
 QUARTO := scripts/with_quarto.sh
@@ -9,15 +10,23 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Importing fastai warns about torch.jit.script, which would end up in stored outputs
 export PYTHONWARNINGS := ignore:`torch.jit.script`:FutureWarning
 
-.PHONY: help demo test lint outputs export check docs tutorials bench package lowest
+.PHONY: help lock demo test lint outputs export check docs tutorials bench package lowest
 
 help: ## List the targets
 	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
 
-.venv/.ready: settings.ini pyproject.toml
+.venv/.ready: $(LOCK) settings.ini pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --requirement $(LOCK) --editable .
 	touch $@
+
+# tsai goes in without its requirements: the tests use only its models, and its pins would downgrade torch and fastai
+lock: ## Resolve the development environment anew from settings.ini, and write requirements-dev.txt
+	$(PYTHON) -m venv --clear .venv-lock
+	.venv-lock/bin/python -m pip install --quiet --no-compile --editable ".[dev]"
+	.venv-lock/bin/python -m pip install --quiet --no-compile --no-deps "tsai>=1.0.1,<2"
+	.venv-lock/bin/python -m scripts.lock > $(LOCK)
+	rm -r .venv-lock
 
 # Peers get an environment of their own, which sees the main one so that torch is installed once
 .venv-peers/.ready: .venv/.ready benchmarks/requirements.txt benchmarks/requirements-no-deps.txt

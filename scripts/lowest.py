@@ -3,7 +3,7 @@
 import configparser
 import re
 
-NO_TEST_NEEDS = ("fastai_varlen", "nbdev", "build", "ruff", "mypy", "import-linter")
+NO_TEST_NEEDS = ("fastai_varlen", "nbdev", "fastcore", "python-fasthtml", "build", "ruff", "mypy", "import-linter")
 BESIDE = ["ipython", "pyparsing<3.3"]  # a later pyparsing warns of how the oldest matplotlib calls it
 
 
