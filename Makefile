@@ -79,7 +79,7 @@ tutorials: .venv-peers/.ready ## Run every guide, also those that need outside d
 	$(PEERS)/python $(BIN)/nbdev-test nbs/tutorials --flags tutorial --n-workers 0 $(if $(SAVE),--save)
 	$(if $(SAVE),$(CLEAN))
 
-bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results.json
+bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results
 	$(PEERS)/python -m benchmarks $(NAMES)
 	$(MAKE) outputs NB=nbs/benchmarks.ipynb
 

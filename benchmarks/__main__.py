@@ -1,4 +1,4 @@
-"""Runs benchmarks, each in a fresh process, and writes their tables to results.json for the benchmark page."""
+"""Runs benchmarks, each in a fresh process, and writes their tables to results/ for the benchmark page."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; all by default")
-    parser.add_argument("--no-save", action="store_true", help="print the tables and leave results.json alone")
+    parser.add_argument("--no-save", action="store_true", help="print the tables and leave results/ alone")
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
         parser.error(f"no benchmark is called {', '.join(sorted(unknown))}")
@@ -43,10 +43,8 @@ def main() -> None:
         for table in tables:
             print(f"\n{table['title']}\n{pd.DataFrame(table['rows']).fillna('').to_string(index=False)}", flush=True)
         if not args.no_save:
-            results = json.loads(RESULTS.read_text(encoding="utf-8")) if RESULTS.exists() else {}
-            results[name] = {"machine": machine(), "tables": tables}
-            kept = {key: results[key] for key in NAMES if key in results}
-            RESULTS.write_text(json.dumps(kept, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+            result = json.dumps({"machine": machine(), "tables": tables}, indent=1, ensure_ascii=False)
+            (RESULTS / f"{name}.json").write_text(result + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from benchmarks.data import heavy_tail
 from benchmarks.harness import Table, alternate
 from fastai_varlen.all import Ragged, SeqDataLoaders
 from fastai_varlen.items.arrow import ArrowSequences
-from fastai_varlen.loaders.buffers import Mark, Reader
+from fastai_varlen.loaders.stream import Mark, Reader
 
 PEER_BATCHES = 150
 

@@ -21,7 +21,7 @@ from benchmarks.data import asterisk_folder
 from benchmarks.harness import Table, alternate
 from fastai_varlen.all import SeqDataLoaders, batch_report, seq_learner
 from fastai_varlen.demo import folder_data
-from fastai_varlen.nn.by_length import default_call_cost
+from fastai_varlen.nn.models import default_call_cost
 
 BS, SHORTENING, N_SHORTENED = 32, 4, 1600
 

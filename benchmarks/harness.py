@@ -22,16 +22,22 @@ class Table:
 
 
 def alternate(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 5, warm_up: bool = True
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 5,
+    warm_up: bool = True,
+    clock: Callable[[], float] = time.process_time,
 ) -> dict[str, float]:
-    """Each contender's median seconds. They take turns, so that drift in the machine's speed reaches all alike."""
+    """Each contender's median seconds. They take turns, so that drift in the machine's speed reaches all alike.
+
+    The default clock counts this process's CPU time. Pass `time.perf_counter` for work that waits or has workers.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + warm_up):
         for name, work in contenders.items():
             gc.collect()
-            start = time.perf_counter()
+            start = clock()
             work()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: statistics.median(times[warm_up:]) for name, times in seconds.items()}
 
 

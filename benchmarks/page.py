@@ -1,11 +1,11 @@
-"""Turns results.json into the Markdown that the benchmark page shows."""
+"""Turns the stored results into the Markdown that the benchmark page shows."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
 
-RESULTS = Path(__file__).with_name("results.json")
+RESULTS = Path(__file__).with_name("results")
 # The sections of the page, in order. A benchmark that is not listed follows under its own name.
 SECTIONS = {
     "training": "What each way of batching learns",
@@ -42,7 +42,7 @@ def table_markdown(table: dict) -> str:
 
 
 def results_markdown() -> str:
-    results = json.loads(RESULTS.read_text(encoding="utf-8"))
+    results = {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("*.json"))}
     machines = list(dict.fromkeys(result["machine"] for result in results.values()))
     parts = [f"Measured on {machines[0]}."]
     for name in (name for name in SECTIONS | results if name in results):

@@ -5,97 +5,51 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #8bf28387
-from .audio.augment import AddNoise, Gain, MixBackground, TimeShift, WaveTransform
-from .audio.block import AudioBlock
-from .audio.cache import WindowCache
-from .audio.clips import AudioDataLoaders
-from .audio.core import TensorAudio, TensorMel
-from .audio.data import WindowDataLoaders
-from .audio.event_files import read_events, write_events
-from .audio.events import detect_events
-from .audio.files import get_audio_files, read_header
-from .audio.loader import WindowBlock, WindowDL
-from .audio.mel import MelSpec
-from .audio.paths import AudioFileError
-from .audio.plots import play_audio, show_scores, show_windows
-from .audio.predict import predict_recordings
-from .audio.read import read_audio
-from .audio.scores import aggregate_windows
-from .audio.windows import audio_windows
-from .base.limits import size_limits
-from .base.scope import item_uniforms
-from fastai_varlen.batch.core import (
-    IGNORE_INDEX,
-    Padded,
-    TensorLens,
-    TensorSeq,
-    TensorSteps,
-    TensorTranscript,
-    lens_to_mask,
-)
-from .batch.dicts import DictBatch, DictItem, DictList
-from .batch.forms import Flat, as_flat, as_jagged, as_packed
-from .batch.seqlist import SeqList
-from .collab.callback import RankingCallback
-from .collab.data import RankingDataLoaders
-from .collab.evaluation import FullEvalDL, SampledEvalDL
-from .collab.history import HistoryDL
-from .collab.history_data import HistoryDataLoaders
-from .collab.interactions import Interactions
-from .collab.learner import ranking_learner
-from .collab.load import NegSampleDL, UserDL
-from .collab.metrics import HitAtK, MRRAtK, NDCGAtK, PrecisionAtK, RankingMetric, RecallAtK
-from .collab.models import BPRLoss, RankingBCELoss, RankingDot
-from .collab.next_item_loss import NextItemLoss
-from .collab.next_item_models import NextItemGRU, NextItemModel, NextItemTransformer
-from .collab.recommend import recommend
-from .collab.sampler import NegativeSampler
-from .datablock.blocks import SeqBlock
-from .datablock.dicts import DictBlock
-from .datablock.factories import SeqDataLoaders
-from .datablock.splitters import GroupSplitter
-from .datablock.step_targets import SeqTargetBlock
-from .items.ragged import Ragged
-from .items.rows import ArrowRows
-from .loaders.bucket import BucketDL
-from .loaders.normalize import MaskedStats, SeqNormalize
-from .loaders.planned import PlannedDL
-from .loaders.sequence import SequenceDL
-from .loaders.stream import StreamDL
-from .nn.attention import MaskedAttention
-from .nn.by_length import ByLength
-from .nn.ctc import CTCLoss
-from .nn.layers import MaskedBatchNorm, MaskedConv, MaskedResBlock, MaskedSequential, StepNorm
-from .nn.losses import MaskedCrossEntropy, MaskedLoss, MaskedMSE
-from .nn.metrics import OnRealSteps, TokenErrorRate, WordErrorRate, masked_accuracy
-from .nn.model_loss import ModelLoss
-from .nn.models import SeqCNN, SeqModel, SeqRNN, SeqTransformer
-from fastai_varlen.nn.pooling import (
-    MaskedAttentionPool,
-    MaskedConcatPool,
-    MaskedLastPool,
-    MaskedMaxPool,
-    MaskedMeanPool,
-)
-from .nn.recurrent import MaskedRNN
-from .nn.rocket import SeqRocket
-from .nn.steps import fill_padding
-from .planning.plan import BucketSampler, Plan, plan_batches
-from .planning.stats import batch_repeat, padding_waste
-from .planning.widths import choose_widths
-from .tfms.augment import ChannelMask, TimeCrop, TimeMask, TimeStretch
-from .tfms.batchwise import PaddedTransform
-from .tfms.collate import collate
-from .tfms.dicts import PadDict
-from .tfms.pad import Interpolate, PadBatch, RepeatPad
-from .tfms.shaper import Shaper
-from .tools.predict import predict_sequences
-from .tools.report import batch_report
-from .tools.testing import check_loader
-from .tools.tune import find_budget
-from .training.callback import VarLenCallback
-from .training.learner import seq_learner
+# %% ../nbs/all.ipynb #9a73a2d0
+from .audio.blocks import *
+from .audio.cache import *
+from .audio.data import *
+from .audio.decode import *
+from .audio.events import *
+from .audio.predict import *
+from .audio.read import *
+from .audio.transforms import *
+from .batch.core import *
+from .batch.dicts import *
+from .collab.data import *
+from .collab.interactions import *
+from .collab.learner import *
+from .collab.loaders import *
+from .collab.models import *
+from .collab.sampler import *
+from .core import *
+from .datablock.blocks import *
+from .datablock.factories import *
+from .datablock.splits import *
+from .datablock.targets import *
+from .draws import *
+from .items.arrow import *
+from .items.ragged import *
+from .loaders.bucket import *
+from .loaders.normalize import *
+from .loaders.planned import *
+from .loaders.stream import *
+from .nn.layers import *
+from .nn.losses import *
+from .nn.models import *
+from .nn.packed import *
+from .nn.pretrained import *
+from .nn.rocket import *
+from .planning.plan import *
+from .tfms.augment import *
+from .tfms.dicts import *
+from .tfms.pad import *
+from .tools.predict import *
+from .tools.report import *
+from .tools.testing import *
+from .tools.tune import *
+from .training.callback import *
+from .training.learner import *
 
 # %% ../nbs/all.ipynb #a7078997
 # nbdev lists only what a module defines, and this one defines nothing

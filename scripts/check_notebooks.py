@@ -88,7 +88,7 @@ def misplaced_cells() -> Iterator[str]:
 
 def stale_results() -> Iterator[str]:
     if not any(results_markdown() in text for _, text in outputs(ROOT / "nbs/benchmarks.ipynb")):
-        yield "nbs/benchmarks.ipynb does not show benchmarks/results.json. Run `make outputs`."
+        yield "nbs/benchmarks.ipynb does not show benchmarks/results. Run `make outputs`."
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ CHECKS = """
 import sys
 from importlib.resources import files
 import fastai_varlen.all
-from fastai_varlen.base.checks import require
+from fastai_varlen.core import require
 
 assert fastai_varlen.__file__.startswith(sys.prefix), f"imported {fastai_varlen.__file__}, not the installed copy"
 assert files("fastai_varlen").joinpath("py.typed").is_file(), "py.typed is missing"

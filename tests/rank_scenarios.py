@@ -50,7 +50,7 @@ from fastai_varlen.all import (
     ranking_learner,
     seq_learner,
 )
-from fastai_varlen.nn.metrics import StepMetrics
+from fastai_varlen.nn.losses import StepMetrics
 from tests.toys import LENGTHS, Bigrams, Tagger, quiet, toy_block, toy_learner
 
 SCENARIOS = {}

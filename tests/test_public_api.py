@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import json
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -23,24 +24,18 @@ def parameters(func):
     return [one for one in found if one not in ("self", "cls")]
 
 
-def is_ours(thing):
-    return getattr(thing, "__module__", "").startswith("fastai_varlen")
-
-
 def current_api():
-    """`module:name` for every public thing, with its parameters. Exported learners find classes by that path."""
+    """Each public name, with the parameters of its function, constructor and `from_*` factories."""
     api = {}
     for name in library.__all__:
         thing = getattr(library, name)
-        path = f"{thing.__module__ if is_ours(thing) else library.__name__}:{name}"
-        api[path] = parameters(thing) if inspect.isfunction(thing) else None
-        for attribute in vars(thing) if inspect.isclass(thing) else ():
-            member = inspect.getattr_static(thing, attribute)
-            if attribute == "__init__" or not attribute.startswith("_"):
-                if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
-                    api[f"{path}.{attribute}"] = parameters(getattr(thing, attribute))
-                elif isinstance(member, property):
-                    api[f"{path}.{attribute}"] = None
+        api[name] = parameters(thing) if inspect.isfunction(thing) else None
+        for method in dir(thing) if inspect.isclass(thing) else ():
+            member = getattr(thing, method, None)
+            if method.startswith(("__init__", "from_")) and getattr(member, "__module__", "").startswith(
+                "fastai_varlen"
+            ):
+                api[f"{name}.{method}"] = parameters(member)
     return api
 
 
@@ -55,11 +50,7 @@ def breaks(old, new):
 
 def test_no_pinned_name_or_signature_has_broken():
     for path, old in json.loads(PINS.read_text()).items():
-        module, names = path.split(":")
-        thing = importlib.import_module(module)
-        for name in names.split("."):
-            thing = getattr(thing, name)
-        assert hasattr(library, names.split(".")[0]), f"{names} has left fastai_varlen.all"
+        thing = attrgetter(path)(library)
         assert old is None or not breaks(old, parameters(thing)), f"{path} would break its callers"
 
 

@@ -25,7 +25,7 @@ from fastai_varlen.all import (
     predict_recordings,
     seq_learner,
 )
-from fastai_varlen.audio import source
+from fastai_varlen.audio import blocks as source
 from tests.audio.sounds import SPEC, SR, bird_dls, birds, chirp, in_order, inputs, tone, write
 from tests.audio.test_block import whole_dls
 from tests.toys import quiet

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from fastai_varlen.all import MelSpec, SeqNormalize, WindowCache
+from fastai_varlen.audio import blocks as source
 from fastai_varlen.audio import cache as cache_module
-from fastai_varlen.audio import source
-from fastai_varlen.audio.decoder import Decoder
+from fastai_varlen.audio.decode import Decoder
 from tests.audio.sounds import SPEC, SR, bird_dls, birds, chirp, in_order, inputs, tone, write
 
 

@@ -9,8 +9,8 @@ import pytest
 import soundfile as sf
 
 from fastai_varlen.all import AudioFileError, audio_windows, get_audio_files, read_audio, read_header
-from fastai_varlen.audio import packets
-from fastai_varlen.audio.paths import KnownFacts, per_file
+from fastai_varlen.audio import decode as packets
+from fastai_varlen.audio.decode import KnownFacts, per_file
 from tests.audio.encode import RECORDINGS, encode, join, plain_decode
 from tests.audio.sounds import SR, chirp, cut_off, tone, write
 

@@ -26,7 +26,7 @@ from fastai_varlen.all import (
     collate,
     seq_learner,
 )
-from fastai_varlen.batch import show_dicts
+from fastai_varlen.batch import show as show_dicts
 from tests.dict_toys import KEYS, FromDict, FromKwargs, Record, as_tensorclass, as_tensordict, dict_dls, record
 from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, run_python, told, toy_block, toy_learner
 

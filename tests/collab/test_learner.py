@@ -190,7 +190,7 @@ def test_interpretation_names_users_by_their_ids(monkeypatch):
     _, places, users = interp.top_losses(1, items=True)
     assert users == [1]
     shown = []
-    monkeypatch.setattr("fastai_varlen.collab.rows.display_df", shown.append)
+    monkeypatch.setattr("fastai_varlen.collab.loaders.display_df", shown.append)
     interp.show_results(places)
     assert shown[0].values.tolist() == [["1", "d", "b, c, d"]]
 

@@ -177,7 +177,7 @@ def test_fastais_tools_work_on_a_next_item_learner(workers, monkeypatch):
         assert shown.columns[0] == "history" and all(row.positives[0] in row.recommended for row in shown.itertuples())
     interp, tables = Interpretation.from_learner(learn), []
     _, places, (user,) = interp.top_losses(1, items=True)
-    monkeypatch.setattr("fastai_varlen.collab.rows.display_df", tables.append)
+    monkeypatch.setattr("fastai_varlen.collab.loaders.display_df", tables.append)
     interp.show_results(places)
     assert tables[0].positives.tolist() == [series().query("user == @user").sort_values("time").episode.iloc[-2]]
     assert "Embedding" in learn.summary()

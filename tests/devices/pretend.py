@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
-from fastai_varlen.batch.lazy import is_lazy
+from fastai_varlen.batch.core import is_lazy
 
 DEVICE = torch.device("cuda", 0)
 

@@ -8,7 +8,7 @@ from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 
 import fastai_varlen.all as varlen
-from fastai_varlen.batch.lazy import built
+from fastai_varlen.batch.core import built
 from tests.devices.learners import LEARNERS
 from tests.devices.pretend import DEVICE, on_device, tensors_in
 from tests.toys import quiet

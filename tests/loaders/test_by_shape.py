@@ -15,8 +15,7 @@ from fastai_varlen.all import (
     batch_report,
     seq_learner,
 )
-from fastai_varlen.planning.plan import Batching
-from fastai_varlen.planning.table import LengthTable
+from fastai_varlen.planning.plan import Batching, LengthTable
 
 SIDES = np.random.default_rng(0).integers(1, 60, (640, 2))
 PAIRS = [(torch.ones(a), torch.ones(b), 0) for a, b in SIDES]

@@ -14,7 +14,7 @@ from fasttransform import ItemTransform
 from torch.utils.data import IterableDataset, get_worker_info
 
 from fastai_varlen.all import StreamDL, TimeCrop, padding_waste
-from fastai_varlen.items.streams import Stream
+from fastai_varlen.loaders.stream import Stream
 
 N = 230
 LENS = np.random.default_rng(0).lognormal(3, 0.8, N).astype(int) + 1

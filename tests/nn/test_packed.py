@@ -21,7 +21,7 @@ from fastai_varlen.all import (
     SeqTransformer,
     lens_to_mask,
 )
-from fastai_varlen.nn.row_conv import convolve_row
+from fastai_varlen.nn.packed import convolve_row
 
 
 def mixed_body(n_in, n_out, **kwargs):

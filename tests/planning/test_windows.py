@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fastai_varlen.planning.windows import TAILS, StepGrid, window_weights
+from fastai_varlen.items.windows import TAILS, StepGrid, window_weights
 
 
 @pytest.mark.parametrize("tail", TAILS)

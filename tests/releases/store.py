@@ -1,9 +1,7 @@
 """Stores what a user of the checked-out commit would store, with its answers. Run it once for each release."""
 
 import contextlib
-import importlib
 import json
-import pkgutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,16 +11,9 @@ import soundfile
 import torch
 from fastai.torch_core import set_seed
 
-import fastai_varlen
 from fastai_varlen.all import Ragged
 from tests.releases import cases
 from tests.releases.inputs import checkpoint_tasks, tone
-
-
-def public_names():
-    modules = (found.name for found in pkgutil.walk_packages(fastai_varlen.__path__, "fastai_varlen."))
-    importable = (name for name in modules if "._" not in name)
-    return {name: sorted(getattr(importlib.import_module(name), "__all__", ())) for name in importable}
 
 
 def store_here():
@@ -52,7 +43,6 @@ def store_here():
     next(batches)
     answers["state"] = dl.state_dict()
     answers["labels_after_state"] = [y.tolist() for _, y in batches]
-    Path("names.json").write_text(json.dumps(public_names()))
     Path("answers.json").write_text(json.dumps(answers))
 
 

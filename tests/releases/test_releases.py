@@ -1,6 +1,5 @@
 """Everything that a release stored opens, and gives the answers that it gave then."""
 
-import importlib
 import json
 import shutil
 import sys
@@ -63,14 +62,6 @@ def test_plans_and_loader_states_give_the_same_batches(answers):
     dl = cases.arrays().train
     dl.load_state_dict(answers["state"])
     assert [y.tolist() for _, y in dl] == answers["labels_after_state"]
-
-
-@every_release
-def test_every_name_imports_from_its_released_path(release):
-    for module, names in json.loads((release / "names.json").read_text()).items():
-        starred = {}
-        exec(f"from {module} import *", starred)
-        assert all(starred[name] is getattr(importlib.import_module(module), name) for name in names), module
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -301,7 +301,7 @@ def test_accelerate_is_optional():
     printed = run_python(
         "import sys; import fastai_varlen.all; print({'accelerate', 'fastai.distributed'} & set(sys.modules))\n"
         "sys.modules['accelerate'] = None\n"
-        "try: import fastai_varlen.distributed\n"
+        "try: import fastai_varlen.training.distributed\n"
         "except ImportError as error: print(error)"
     )
     assert printed.startswith("set()") and "[distributed]" in printed

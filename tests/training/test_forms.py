@@ -18,7 +18,7 @@ from fastai_varlen.all import (
     as_packed,
     seq_learner,
 )
-from fastai_varlen.datablock.step_targets import SeqTargetBlock
+from fastai_varlen.datablock.targets import SeqTargetBlock
 from tests.dict_toys import KEYS, FromFlat, FromJagged, FromPacked, record
 from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, run_python, told, toy_dls, toy_learner
 
@@ -112,7 +112,7 @@ def test_a_per_step_output_loses_its_padding_in_a_single_batch_without_targets(f
 
 @pytest.mark.parametrize("pad_feats", [False, True])
 def test_per_step_targets_follow_a_dicts_length_key(pad_feats, monkeypatch):
-    monkeypatch.setattr("fastai_varlen.batch.show_dicts.display_df", (tables := []).append)
+    monkeypatch.setattr("fastai_varlen.batch.show.display_df", (tables := []).append)
     keys = {"pad_keys": {"ids": 0, "feats": 0}, "side": "left"} if pad_feats else KEYS
     blocks = DictBlock(**keys, length_key="feats", multiple_of=4), SeqTargetBlock()
     dblock = DataBlock(blocks, get_x=record, get_y=lambda n: tags(70 - n), splitter=SPLIT)

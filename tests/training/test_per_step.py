@@ -40,7 +40,7 @@ from fastai_varlen.all import (
     masked_accuracy,
     seq_learner,
 )
-from fastai_varlen.nn.metrics import edit_distance
+from fastai_varlen.nn.losses import edit_distance
 from tests.toys import LENGTHS, VALID, Tagger, itself, quiet, run_python
 
 XS = [np.random.default_rng(n).normal(size=(2, n)).astype("float32") for n in LENGTHS]

@@ -15,7 +15,7 @@ from fastai.torch_core import set_seed
 from torch import nn
 
 from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, TimeMask, batch_report, seq_learner
-from fastai_varlen.nn.rocket_features import RocketFeatures
+from fastai_varlen.nn.rocket import RocketFeatures
 
 SMALL = {
     "cnn": {"channels": (8, 8)},

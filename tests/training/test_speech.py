@@ -17,7 +17,7 @@ from fastai_varlen.all import (
     WordErrorRate,
     seq_learner,
 )
-from fastai_varlen.nn.metrics import edit_distance
+from fastai_varlen.nn.losses import edit_distance
 from tests import pretrained_toys as toys
 from tests.toys import quiet
 
