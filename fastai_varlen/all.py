@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #9a73a2d0
+# %% ../nbs/all.ipynb #011bce9a
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -24,6 +24,7 @@ from .collab.models import *
 from .collab.sampler import *
 from .core import *
 from .datablock.blocks import *
+from .datablock.dicts import *
 from .datablock.factories import *
 from .datablock.splits import *
 from .datablock.targets import *
