@@ -76,7 +76,7 @@ def _joined(scores: Sequence[Tensor], windows: Windows, per_step: bool, agg: str
     weights = torch.from_numpy(window_weights(owners, starts, starts + lens))
     return [_pooled(torch.stack([plain(one) for one in scores[item]]), weights[item], agg) for item in items]
 
-# %% ../../nbs/tools/predict.ipynb #6c7ec45c
+# %% ../../nbs/tools/predict.ipynb #06b8e739
 def predict_sequences(
     learn: Learner,
     xs: Sequence | Sequences | pd.DataFrame,  # What `test_dl` takes: a list of items, a `Ragged`, or a long table
@@ -96,7 +96,7 @@ def predict_sequences(
     else:
         per_step, grid = dls.schema.per_step, replace(dls.grid, hop=dls.grid.hop if hop is None else hop)
         if per_step:  # every step needs a window
-            grid = replace(grid, hop=min(grid.hop, grid.width), tail=grid.tail.replace("drop", "shift"))
+            grid = grid.covering()
         items, ids = dls.read_items(xs, static=static)
         first, *others = cast(list, items.columns if isinstance(items, ColumnItems) else [items])
         whole = _whole_items(first, dls)
