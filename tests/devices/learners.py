@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import soundfile
+import torch
 from fastai.callback.mixup import MixUp
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import parent_label
+from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import F1Score, Perplexity, accuracy
 from torch import nn
@@ -173,6 +175,28 @@ def loose_histories():
         varlen.HistoryDL(train, 16, shuffle=True, max_len=None), varlen.HistoryDL(valid, 16, max_len=None)
     )
     return varlen.seq_learner(dls, "rnn", config=SMALL["rnn"], loss_func=CrossEntropyLossFlat()), [1, 3]
+
+
+def plain(task="classes", **kwargs):
+    """A model of stock layers, which knows nothing of lengths, in a plain `Learner`."""
+    xs, ys, _ = TASKS[task]
+    body = [nn.Conv1d(2, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU()]
+    head = (
+        [nn.Conv1d(4, 2, 1), Tagger(2)] if task == "tags" else [nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2)]
+    )
+    return Learner(arrays(xs, ys), nn.Sequential(*body, *head), **kwargs), xs[0]
+
+
+def answer(learn, name, item):
+    """What a user would ask of that kind of learner, as a tensor."""
+    with learn.no_bar():
+        if "ranking" in name:
+            return torch.tensor(varlen.recommend(learn, histories=[[1, 3], [0, 2]], k=3)["score"].tolist())
+        if name == "sliding windows":
+            return varlen.predict_sequences(learn, [np.tile(item, 20)])[0]
+        if item is None:
+            return torch.tensor(varlen.predict_recordings(learn, "audio/a/0.wav")[["a", "b"]].values)
+        return learn.predict(item)[2]
 
 
 LEARNERS = {

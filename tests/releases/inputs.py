@@ -28,6 +28,15 @@ def long_table():
     return pd.concat(map(pd.DataFrame, parts), ignore_index=True)
 
 
+def hourly_table():
+    "The long table with dates, a gap, a categorical channel and static values."
+    table = long_table().drop(index=3)
+    table["t"] = pd.to_datetime(table.t, unit="h", origin="2024-03-01")
+    return table.assign(
+        age=30 + table.id, site=table.id.mod(2).map({0: "east", 1: "west"}), high=table.a.gt(1).map(str)
+    )
+
+
 def token_dicts():
     return [({"ids": np.arange(n)}, n % 2) for n in range(2, 22)]
 
@@ -46,6 +55,8 @@ def checkpoint_tasks():
     xs, ys = series()
     small, many_scales = {"channels": (4, 4)}, [x * np.float32(10.0 ** (at % 7 - 3)) for at, x in enumerate(xs)]
     return {
+        "weights_default": (xs, ys, None, None),
+        "weights_step_values": (xs, [x[0] / 2 for x in xs], None, small),
         "weights_cnn": (xs, ys, "cnn", small),
         "weights_rnn": (xs, ys, "rnn", {"n_hidden": 4}),
         "weights_transformer": (xs, ys, "transformer", {"n_hidden": 8}),

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import fastai.callback.all  # noqa: F401
+import numpy as np
 import soundfile
 import torch
 from fastai.torch_core import set_seed
@@ -21,7 +22,7 @@ def store_here():
     for at in range(6):
         path = Path("audio", "ab"[at % 2], f"{at}.wav")
         path.parent.mkdir(parents=True, exist_ok=True)
-        soundfile.write(path, tone(at), 2000)
+        soundfile.write(path, tone(at) + np.random.default_rng(at).normal(0, 0.02, len(tone(at))), 2000)
 
     answers = {"plan": cases.seeded_plan()}
     for name, learn in (cases.sequence_learners() | cases.audio_learners() | cases.collab_learners()).items():
@@ -34,8 +35,8 @@ def store_here():
         learn = cases.checkpoint_learner(name)
         with learn.no_bar(), learn.no_logging():
             learn.fit(1, 1e-2)
-            answers[name] = learn.get_preds()[0].tolist()
-        learn.save(name)
+            answers[name] = cases.checkpoint_answer(learn)
+        learn.save(name, with_opt=name != "weights_default")
 
     torch.save(cases.dict_loaders().valid.one_batch(), "dict_batch.pt")
     Ragged.from_list(cases.XS[:5]).save("ragged")
@@ -43,6 +44,9 @@ def store_here():
     next(batches)
     answers["state"] = dl.state_dict()
     answers["labels_after_state"] = [y.tolist() for _, y in batches]
+    list(dl := cases.stream_loaders().train)
+    answers["stream_state"] = dl.state_dict()
+    answers["labels_after_stream_state"] = [y.tolist() for _, y in dl]
     Path("answers.json").write_text(json.dumps(answers))
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from fastai.learner import load_learner
 
 from fastai_varlen.all import Ragged
+from fastai_varlen.core import PICKLE_FORMAT, Versioned
 from tests.releases import cases, inputs
 from tests.releases.store import store_here
 
@@ -45,8 +47,12 @@ def test_an_export_gives_its_answer(answers, name):
 
 @stored("models/*.pth")
 def test_weights_load_into_the_same_call(answers, name):
-    with cases.checkpoint_learner(name).load(name, weights_only=False).no_bar() as learn:
-        np.testing.assert_allclose(learn.get_preds()[0], answers[name], atol=1e-4)
+    with (
+        cases.checkpoint_learner(name)
+        .load(name, weights_only=False, with_opt=name != "weights_default")
+        .no_bar() as learn
+    ):
+        np.testing.assert_allclose(cases.checkpoint_answer(learn), answers[name], atol=1e-4, rtol=1e-6)
 
 
 @every_release
@@ -62,6 +68,19 @@ def test_plans_and_loader_states_give_the_same_batches(answers):
     dl = cases.arrays().train
     dl.load_state_dict(answers["state"])
     assert [y.tolist() for _, y in dl] == answers["labels_after_state"]
+
+
+@pytest.mark.parametrize("release", [one for one in RELEASES if one.name != "5fe0d51"], ids=lambda folder: folder.name)
+def test_a_stream_resumes(answers):
+    dl = cases.stream_loaders().train
+    dl.load_state_dict(answers["stream_state"])
+    with warnings.catch_warnings(action="ignore"):  # a list is read again up to the stored place
+        assert [y.tolist() for _, y in dl] == answers["labels_after_stream_state"]
+
+
+def test_a_newer_format_is_refused():
+    with pytest.raises(ValueError, match="Upgrade fastai_varlen"):
+        Versioned().__setstate__({"_format": PICKLE_FORMAT + 1})
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
