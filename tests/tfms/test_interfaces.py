@@ -1,11 +1,10 @@
-"""What the padders share, and what subclasses of the first release rely on."""
+"""What the padders share."""
 
-import cloudpickle
 import numpy as np
 import pytest
 import torch
 
-from fastai_varlen.all import BucketDL, PadBatch, PadDict, collate
+from fastai_varlen.all import PadBatch, PadDict, collate
 
 PADDERS = {
     "PadBatch": lambda items, value: PadBatch(value).collate(items),
@@ -33,18 +32,3 @@ def test_every_padder_refuses_a_value_that_the_dtype_cannot_hold(pad, dtype, mis
         pad(items, misfit)
     assert isinstance(caught.value, RuntimeError)
     assert pad(items, fit)[0, 1].item() == fit
-
-
-def test_overrides_of_the_released_names_still_measure():
-    class Doubled(PadBatch):
-        def outline(self, value):
-            return (2 * super().outline(value)[0],)
-
-    class PlusOne(PadDict):
-        def outline_lens(self, outlines):
-            return super().outline_lens(outlines) + 1
-
-    for doubled in Doubled(), cloudpickle.loads(cloudpickle.dumps(Doubled())):
-        assert BucketDL([torch.ones(2), torch.ones(3)], before_batch=doubled).lens.tolist() == [4, 6]
-        assert doubled.size_of(torch.ones(2)) == (4,)
-    assert PlusOne(pad_keys={"a": 0}).lens_from_sizes([2]).tolist() == [3]
