@@ -230,7 +230,7 @@ def is_nameless(name: Hashable) -> bool:
     "Is it what pandas calls a column that has no header, such as a saved index?"
     return str(name).startswith("Unnamed: ")
 
-# %% ../nbs/tables.ipynb #12c5069c
+# %% ../nbs/tables.ipynb #9d90ad5e
 def blank_cells(column: pd.Series) -> NDArray[np.bool_]:
     "True at each blank cell."
     if column.dtype.kind in "biufmM":
@@ -243,8 +243,10 @@ def blank_cells(column: pd.Series) -> NDArray[np.bool_]:
 
 
 def blank_rows(df: pd.DataFrame) -> NDArray[np.bool_]:
-    "True at each row whose cells are all blank."
+    "True at each row whose cells are all blank, those of a named index included."
     blank = np.ones(len(df), bool)
+    for level in (at for at, name in enumerate(df.index.names) if name is not None):
+        blank &= df.index.get_level_values(level).isna()
     for at in np.argsort([dtype.kind not in "biufmM" for dtype in df.dtypes]):  # numbers are the quickest to rule out
         if blank.any():
             blank[blank] = blank_cells(df.iloc[:, at] if blank.all() else df.iloc[blank, at])
@@ -297,7 +299,7 @@ def item_values(
         refuse_rows(column, differs, f", and {other} in another row of that item, but it is `{argument}`. {way_out}")
     return column.iloc[firsts]
 
-# %% ../nbs/tables.ipynb #0b1e63ba
+# %% ../nbs/tables.ipynb #2a0c8299
 Cell = TypeVar("Cell")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d*)?)")
 _NULLABLE = dict.fromkeys(("floating", "mixed-integer-float", "decimal"), "Float64")
@@ -312,6 +314,12 @@ def read_cell(cell: Cell) -> Cell | str | None:
     is_boxed = getattr(cell, "ndim", None) == 0 and not isinstance(cell, np.datetime64)
     value = cell.item() if is_boxed and hasattr(cell, "item") else cell
     return None if pd.isna(value) is True else value
+
+
+def read_label(cell: Cell) -> Cell | str | int | None:
+    "As `read_cell`, and a whole float is the integer that it was before a blank row."
+    value = read_cell(cell)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read_numbers(
