@@ -22,8 +22,8 @@ from .core import Ints
 # %% auto #0
 __all__ = ['item_uniforms']
 
-# %% ../nbs/draws.ipynb #5a932afa
-_REPEAT_SHIFT = 40  # A key is an index, with the number of its earlier turns in this epoch above this bit
+# %% ../nbs/draws.ipynb #72976534
+REPEAT_SHIFT = 40  # A key is an index, with the number of its earlier turns in this epoch above this bit
 
 
 def _scramble(x: NDArray) -> NDArray:
@@ -47,7 +47,7 @@ def draw_keys(order: Ints) -> Ints:
     ranks = np.argsort(order, kind="stable")
     turns = np.empty_like(order)
     turns[ranks] = np.arange(len(order)) - np.searchsorted(order[ranks], order[ranks])
-    return order | turns << _REPEAT_SHIFT
+    return order | turns << REPEAT_SHIFT
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def describe_item(row: int | None = None) -> str:
     scope = DrawScope.current.get()
     if scope is None or (row or 0) >= np.size(scope.keys):
         return "an item" if row is None else f"item {row} of the batch"
-    return scope.describe(int(np.atleast_1d(scope.keys)[row or 0]) % 2**_REPEAT_SHIFT)
+    return scope.describe(int(np.atleast_1d(scope.keys)[row or 0]) % 2**REPEAT_SHIFT)
 
 # %% ../nbs/draws.ipynb #9eb28e09
 def item_uniforms(

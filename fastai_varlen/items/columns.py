@@ -181,7 +181,7 @@ def _with_lists(dataset: Datasets, lists: list[TfmdLists]) -> Datasets:
 # %% ../../nbs/items/columns.ipynb #df3aceef
 LengthFunc = Callable[[Any], int]  # The length, from the raw item
 
-# %% ../../nbs/items/columns.ipynb #c19905d5
+# %% ../../nbs/items/columns.ipynb #c0508f0d
 class SeqSource(Transform):
     "The base of type transforms that give a sequence."
 
@@ -189,6 +189,7 @@ class SeqSource(Transform):
     dim: Dim = -1  # Its time axis
     length_func: LengthFunc | None = None  # The length, from the raw item
     cache = False  # Keep the results in one `Ragged`?
+    fitted: tuple[str, ...] = ()  # Attributes that set-up learns from the items, on which processes must agree
     skips_empty = False  # Leave items of length 0 out of training and validation, with a warning?
 
     def known_lens(self, inputs: Iterator) -> ArrayLike | None:

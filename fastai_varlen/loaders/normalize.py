@@ -76,7 +76,7 @@ def training_stats(
             stats.add(padded)
     return found
 
-# %% ../../nbs/loaders/normalize.ipynb #4813bd12
+# %% ../../nbs/loaders/normalize.ipynb #b9c4df08
 class SeqNormalize(PaddedTransform):
     "Give each channel of the real-valued sequence inputs mean 0 and variance 1."
 
@@ -115,6 +115,12 @@ class SeqNormalize(PaddedTransform):
             raise ValueError("`SeqNormalize` found no real-valued input. Remove it, or convert the items to floats.")
         found = training_stats(items, fields, self.max_items)
         self.stats = {at: (stats.mean.float(), stats.std.float()) for at, stats in found.items()}
+
+    def pool(self, stats: Sequence[dict[int, tuple[Tensor, Tensor]]]) -> None:
+        "Take the statistics of equal parts of the data together."
+        for at in self.stats:
+            means, stds = (torch.stack(column).double() for column in zip(*(one[at] for one in stats)))
+            self.stats[at] = means.mean(0).float(), (stds.square().mean(0) + means.var(0, correction=0)).sqrt().float()
 
     def _stats_for(self, batch: Padded, field: int) -> list[Tensor]:
         if self.given is None and field not in self.stats:

@@ -71,7 +71,7 @@ def _leaving_no_trace() -> Iterator[None]:
         warnings.simplefilter("ignore")
         yield
 
-# %% ../../nbs/tools/testing.ipynb #36aed7bb
+# %% ../../nbs/tools/testing.ipynb #e49093c6
 _RANDOMNESS = "Draw from `self.random(epoch, ...)` or `item_uniforms`, and keep no state between calls."
 
 
@@ -93,7 +93,7 @@ class _Subject:
 
     def fresh(self, num_workers: int = 0) -> PlannedDL:
         "A copy at the start of the epoch that needs no constructor, and shares nothing that a hook might change."
-        dl = self.dl.twin()
+        dl = copy(self.dl)
         for name, value in vars(self.dl).items():
             if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
                 setattr(dl, name, deepcopy(value))

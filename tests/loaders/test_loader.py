@@ -123,11 +123,19 @@ def test_an_item_over_the_budget_is_named_once():
 
 
 def test_arguments_are_never_ignored_in_silence():
-    with pytest.warns(UserWarning, match="`bugdet`.*Did you mean `budget`"):
-        BucketDL(DATA, bugdet=10)
-    with pytest.warns(UserWarning, match="`bs=8` is unused") as caught:
-        toy_dls(bs=8, budget=500)
-    assert len(caught) == 1
+    for typo in ("bugdet", "val_bugdet"):
+        with pytest.raises(TypeError, match=f"`{typo}=`.*Did you mean `budget`"):
+            toy_dls(**{typo: 10})
+    with pytest.raises(TypeError, match="Did you mean `max_bs`"):
+        toy_dls().test_dl([3], maxbs=2)
+    for make in (
+        lambda: toy_dls(bs=8, budget=500),
+        lambda: toy_dls(budget=500, val_bs=8),
+        lambda: toy_dls(budget=500).test_dl([3, 4], bs=8),
+    ):
+        with pytest.raises(ValueError, match="max_bs=8"):
+            make()
+    assert max(map(len, batch_lengths(toy_dls(budget=500, max_bs=8).train))) == 8
     for name in ("sampler", "batch_sampler", "collate_fn", "sort_func", "shuffle_fn"):
         with pytest.raises(TypeError, match=name):
             BucketDL(DATA, **{name: [[3], [2, 1, 0]]})
@@ -284,13 +292,6 @@ def test_a_subclass_keeps_its_arguments_in_clones():
     assert EveryNth(range(9), step=3).new(range(10, 15)).one_batch().tolist() == [10, 13]
     with pytest.raises(TypeError, match="self.forgotten"):
         EveryNth(range(9), forgotten=1).new()
-
-
-def test_a_clones_own_bs_under_a_budget_warns():
-    with pytest.warns(UserWarning, match="`bs=2` is unused"):
-        toy_dls(budget=200, val_bs=2)
-    with pytest.warns(UserWarning, match="`bs=1` is unused"):
-        toy_dls(budget=200).test_dl([3, 4], bs=1)
 
 
 def test_a_changed_setting_changes_the_plan():

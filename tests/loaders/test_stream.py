@@ -109,9 +109,47 @@ def test_an_endless_stream_is_read_no_further_than_the_buffer():
         assert furthest[-1] <= 5 * n_given + 52
 
 
-@pytest.mark.parametrize("source", [read, DividesItself(), Unseeded(), list(read()), pairs(in_shards())])
+@pytest.mark.parametrize("source", [read, DividesItself(), list(read()), pairs(in_shards())])
 def test_workers_share_out_the_items(source):
     assert sorted(flat(StreamDL(source, bs=8, buffer_size=64, shuffle=True, num_workers=2))) == list(range(N))
+
+
+class DividesByRank(IterableDataset):
+    def __iter__(self):
+        return read()
+
+
+def test_a_source_that_cannot_be_strided_or_does_not_shard_is_refused_with_advice_that_works():
+    def one_pass(source, **kwargs):
+        return sorted(flat(StreamDL(source, bs=8, buffer_size=64, shuffle=True, **{"num_workers": 2} | kwargs)))
+
+    with pytest.raises(ValueError, match="num_workers=1"):
+        one_pass(Unseeded())
+    with pytest.raises(ValueError, match='sharded="processes"'):
+        one_pass(DividesByRank(), sharded=True)
+    assert one_pass(Unseeded(), num_workers=1) == one_pass(DividesByRank(), sharded="processes") == list(range(N))
+    assert one_pass(DividesItself(), sharded=True) == list(range(N))
+
+
+def by_index(source, is_valid):
+    return source.filter(lambda row, idx: (idx % 5 == 0) == is_valid, with_indices=True)
+
+
+@pytest.mark.parametrize(
+    "split, num_workers",
+    [
+        (lambda source: (source.skip(40), source.take(40)), 2),
+        (lambda source: ((mixed := source.shuffle(seed=1, buffer_size=50)).skip(40), mixed.take(40)), 0),
+        (lambda source: ((mixed := source.shuffle(seed=1, buffer_size=50)).take(190), mixed.skip(190)), 2),
+        (lambda source: (by_index(source, False), by_index(source, True)), 2),
+    ],
+)
+def test_a_split_by_position_stays_apart_in_every_pass(split, num_workers):
+    train, valid = split(in_shards())
+    dl = StreamDL(pairs(train), bs=8, buffer_size=64, shuffle=True, num_workers=num_workers)
+    held_out = flat(StreamDL(pairs(valid), bs=8, num_workers=num_workers // 2))
+    for _ in range(2):
+        assert sorted(flat(dl) + held_out) == list(range(N))
 
 
 def test_a_buffer_draws_by_class_and_by_weight():
@@ -174,12 +212,11 @@ def test_a_source_with_a_state_is_not_read_again():
     assert ids(islice(resumed, 1)) == ids(islice(dl, 1)) and 0 < skipped == source.at - source.n_read
 
 
-def test_a_source_without_a_state_says_so_and_one_that_changed_is_refused():
+def test_a_source_without_a_state_is_read_again_and_one_that_changed_is_refused():
     for source in (read, Unseeded()):
         dl, resumed = (resumable(lambda: source) for _ in range(2))  # noqa: B023
         list(dl)
-        with pytest.warns(UserWarning, match="cannot resume by itself"):
-            resumed.load_state_dict(dl.state_dict())
+        resumed.load_state_dict(dl.state_dict())
         if source is read:
             assert ids(resumed) == ids(dl)
     with pytest.raises(RuntimeError, match="cannot resume exactly"):

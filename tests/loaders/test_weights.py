@@ -123,8 +123,8 @@ def test_bad_weights_are_refused(kwargs, message):
         from_arrays(**kwargs).train.one_batch()
 
 
-def test_weights_without_shuffling_are_reported():
-    with pytest.warns(UserWarning, match="shuffle=True"):
+def test_weights_without_shuffling_are_refused():
+    with pytest.raises(ValueError, match="shuffle=True"):
         BucketDL(list(zip(XS, YS)), balance=True)
 
 

@@ -105,10 +105,9 @@ def test_a_test_set_with_n_is_no_split():
     assert told(toy_learner(dls), dl=dl) == [3, 9]
 
 
-@pytest.mark.parametrize("process", [False, True])
-def test_only_interpretation_gets_one_ordered_batch(process):
+def test_only_interpretation_gets_one_ordered_batch():
     dls = toy_dls(budget=200)
-    assert all(len(x) * x.shape[-1] <= 200 for (x,) in dls.test_dl(range(30, 60), process=process))
+    assert all(len(x) * x.shape[-1] <= 200 for (x,) in dls.test_dl(range(30, 60)))
     inputs = Interpretation.from_learner(toy_learner(dls))[[2, 0, 1]][0]
     assert inputs[:, 0, 0].tolist() == [VALID[2], VALID[0], VALID[1]]
 
