@@ -20,7 +20,7 @@ from typing import Any
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat.ipynb #67d98a7b
+# %% ../nbs/compat.ipynb #53cd53a5
 # The modules of earlier releases, by package
 _RELEASED = {
     "": """
@@ -81,7 +81,7 @@ _OLD_PATHS = {
     for package, names in _RELEASED.items()
     for name in ("", *names.split())
 } - {"fastai_varlen"}
-_FUNCTIONS = ("seq_splitter", "body_and_head", "_empty_layer")  # those that an export may name
+_FUNCTIONS = ("seq_splitter", "body_and_head")  # the public ones that an export may name
 
 
 @cache
@@ -94,7 +94,7 @@ def stored_class(path: str, name: str) -> object:
     "What a pickle means by `name` in the module `path` of an earlier release."
     if name.startswith("Padded_") and path != "fastai_varlen.batch.core":
         return getattr(importlib.import_module("fastai_varlen.batch.core"), name)
-    if name[:2] != "__" and (name.lstrip("_")[:1].isupper() or name in _FUNCTIONS):
+    if name[:2] != "__" and (not name[0].islower() or name in _FUNCTIONS):
         importlib.import_module("fastai_varlen.all")
         modules = [module for found, module in list(sys.modules.items()) if found.startswith("fastai_varlen.")]
         for module in _upgrade_modules() + modules:

@@ -1781,6 +1781,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'fastai_varlen.core.check_share': ('core.html#check_share', 'fastai_varlen/core.py'),
                                     'fastai_varlen.core.formerly': ('core.html#formerly', 'fastai_varlen/core.py'),
                                     'fastai_varlen.core.needs_lens': ('core.html#needs_lens', 'fastai_varlen/core.py'),
+                                    'fastai_varlen.core.read_state': ('core.html#read_state', 'fastai_varlen/core.py'),
                                     'fastai_varlen.core.require': ('core.html#require', 'fastai_varlen/core.py')},
             'fastai_varlen.datablock.base': { 'fastai_varlen.datablock.base.FactoryDataLoaders': ( 'datablock/base.html#factorydataloaders',
                                                                                                    'fastai_varlen/datablock/base.py'),

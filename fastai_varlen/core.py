@@ -157,8 +157,21 @@ def formerly(old: str) -> Callable[[Method], Method]:
     "Mark a method that was released as `old`. Callers and subclasses can use either name."
     return cast(Callable, partial(_Renamed, old))
 
-# %% ../nbs/core.ipynb #546024d2
+# %% ../nbs/core.ipynb #75f8c3af
 PICKLE_FORMAT = 3
+
+
+def read_state(instance: object, state: dict[str, Any]) -> dict[str, Any]:
+    "The pickled `state` of `instance` in the current format, without its format number."
+    state = dict(state)
+    if (stored := state.pop("_format", 0)) > PICKLE_FORMAT:
+        raise ValueError(
+            f"This {type(instance).__name__} was saved in format {stored}, and this version of fastai_varlen reads "
+            f"formats up to {PICKLE_FORMAT}. Upgrade fastai_varlen."
+        )
+    if stored < PICKLE_FORMAT:
+        upgrade_state(instance, state)
+    return state
 
 
 class Versioned:
@@ -170,12 +183,4 @@ class Versioned:
         return cast(dict, super().__getstate__() or {}) | {"_format": PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
-        if (stored := state.pop("_format", 0)) > PICKLE_FORMAT:
-            raise ValueError(
-                f"This {type(self).__name__} was saved in format {stored}, and this version of fastai_varlen reads "
-                f"formats up to {PICKLE_FORMAT}. Upgrade fastai_varlen."
-            )
-        if stored < PICKLE_FORMAT:
-            upgrade_state(self, state)
-        getattr(super(), "__setstate__", vars(self).update)(state)
+        getattr(super(), "__setstate__", vars(self).update)(read_state(self, state))
