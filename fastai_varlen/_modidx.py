@@ -4167,6 +4167,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'fastai_varlen/planning/plan.py'),
                                              'fastai_varlen.planning.plan._checked_costs': ( 'planning/plan.html#_checked_costs',
                                                                                              'fastai_varlen/planning/plan.py'),
+                                             'fastai_varlen.planning.plan._compact': ( 'planning/plan.html#_compact',
+                                                                                       'fastai_varlen/planning/plan.py'),
                                              'fastai_varlen.planning.plan._count_pairs': ( 'planning/plan.html#_count_pairs',
                                                                                            'fastai_varlen/planning/plan.py'),
                                              'fastai_varlen.planning.plan._cut_chances': ( 'planning/plan.html#_cut_chances',

@@ -34,12 +34,17 @@ def item_costs(widths: Ints, cost: CostFunc | None) -> NDArray:
         raise ValueError("`cost` must map an array of widths to as many finite costs, 0 or more: `lambda w: w**2`.")
     return costs.astype(np.int64 if costs.dtype.kind in "iu" else np.float64, copy=False)
 
-# %% ../../nbs/planning/plan.ipynb #881b6346
+# %% ../../nbs/planning/plan.ipynb #010c9342
+def _compact(costs: NDArray) -> NDArray:
+    "`costs` in 16 bits if they fit, so that reading them in a random order stays within the CPU's cache."
+    return costs.astype(np.uint16) if costs.dtype.kind == "i" and costs.max() < 2**16 else costs
+
+
 def longest(fields: Sequence[Ints]) -> Ints:
     "Each item's length in its longest field. An item ragged on several axes counts by its area."
     return np.maximum.reduce([lens.prod(1) if lens.ndim > 1 else lens for lens in fields])
 
-# %% ../../nbs/planning/plan.ipynb #9c6c4e94
+# %% ../../nbs/planning/plan.ipynb #773c9817
 @dataclass(frozen=True)
 class LengthTable:
     "The cost of each item, and its width on each ragged axis where a batch can outgrow its costliest item."
@@ -71,7 +76,7 @@ class LengthTable:
     def padded_costs(self, order: Ints, bounds: Ints) -> NDArray:
         "The cost of each batch of `order`, padding included."
         if self.sides is None:
-            return np.diff(bounds) * np.maximum.reduceat(self.costs[order], bounds[:-1])
+            return np.diff(bounds) * np.maximum.reduceat(_compact(self.costs).take(order), bounds[:-1])
         return np.diff(bounds) * self.cost_at(np.maximum.reduceat(self.sides[order], bounds[:-1]))
 
     def real_costs(self, order: Ints, bounds: Ints) -> NDArray:
@@ -151,21 +156,22 @@ def select_items(n: int, bs: int, seed: int, epoch: int, weights: NDArray | None
         return kept_items(n, n_dropped, seed, epoch)
     return draw_evenly(np.arange(n), weights, np.random.default_rng([seed, epoch, 2]), n=n - n_dropped)
 
-# %% ../../nbs/planning/plan.ipynb #211a2b99
+# %% ../../nbs/planning/plan.ipynb #a5bf6397
 def sort_by_cost(
     costs: NDArray,  # The cost of each item
     idxs: Ints,  # The items to sort; ties keep this order
 ) -> Ints:
     "`idxs` with the costliest item first."
-    keys = costs[idxs]
-    top = keys.max()
-    np.subtract(top, keys, out=keys)
-    if keys.dtype.kind == "i" and top < 2**32:
-        # NumPy radix-sorts 16-bit keys, several times faster than wider ones
+    keys = _compact(costs).take(idxs)
+    np.subtract(top := keys.max(), keys, out=keys)
+    if keys.dtype == np.uint16 and len(keys) > 100_000:
+        from scipy.sparse import csr_array  # slow to import
+
+        # Transposing a matrix with one entry in each row is a counting sort, three times as fast as NumPy's radix sort
+        return csr_array((idxs, keys, np.arange(len(keys) + 1, dtype=np.int32)), (len(keys), int(top) + 1)).tocsc().data
+    if keys.dtype.kind == "i" and top < 2**32:  # NumPy radix-sorts 16-bit keys, several times faster than wider ones
         ranks = np.argsort(keys.astype(np.uint16), kind="stable")
-        if top >= 2**16:
-            ranks = ranks[np.argsort((keys >> 16).astype(np.uint16)[ranks], kind="stable")]
-        return idxs[ranks]
+        return idxs[ranks[np.argsort((keys >> 16).astype(np.uint16)[ranks], kind="stable")]]
     return idxs[np.argsort(keys, kind="stable")]
 
 # %% ../../nbs/planning/plan.ipynb #8a79b9d1
@@ -252,30 +258,31 @@ def bounds_by_size(
             sizes[short_at - 1] -= 1
     return np.concatenate([[0], np.cumsum(sizes)])
 
-# %% ../../nbs/planning/plan.ipynb #2dd33ac7
+# %% ../../nbs/planning/plan.ipynb #26f9fc4d
 def cheapest_short_batch(
-    sorted_costs: NDArray,  # Costliest first
+    order: Ints,  # Items, costliest first
+    costs: NDArray,  # The cost of each item
     bs: int,  # Items in a full batch
 ) -> int:
     "The place for the remainder that leaves the least padding."
-    rest = len(sorted_costs) % bs
+    rest = len(order) % bs
     if not rest:
         return 0
-    starts = np.arange(0, len(sorted_costs), bs)
-    before = np.concatenate([[0], np.cumsum(sorted_costs[starts[:-1]])])
-    after = np.concatenate([np.cumsum(sorted_costs[starts[:-1] + rest][::-1])[::-1], [0]])
-    return int(np.argmin(bs * (before + after) + rest * sorted_costs[starts]))
+    starts = np.arange(0, len(order), bs)
+    before = np.concatenate([[0], np.cumsum(costs[order[starts[:-1]]])])
+    after = np.concatenate([np.cumsum(costs[order[starts[:-1] + rest]][::-1])[::-1], [0]])
+    return int(np.argmin(bs * (before + after) + rest * costs[order[starts]]))
 
-# %% ../../nbs/planning/plan.ipynb #a7e26fc5
+# %% ../../nbs/planning/plan.ipynb #3bcaadc6
 def bounds_by_room(
     room: Ints,  # For each item in order, the size of the largest batch that may hold it
 ) -> Ints:
     "Where batches begin and end, when each takes items for as long as all of them have room."
-    counts = np.arange(1, room.max() + 1)
-    bounds = [0]
+    counts, bounds, accumulate = np.arange(1, room.max() + 1), [0], np.minimum.accumulate
     while (start := bounds[-1]) < len(room):
-        tightest = np.minimum.accumulate(room[start : start + room[start]])
-        bounds.append(start + int(np.count_nonzero(tightest >= counts[: len(tightest)])))
+        tightest = accumulate(room[start : start + room.item(start)])
+        is_full = tightest.item(-1) >= (size := len(tightest))
+        bounds.append(start + (size if is_full else np.count_nonzero(tightest >= counts[:size])))
     return np.array(bounds)
 
 # %% ../../nbs/planning/plan.ipynb #a27cc078
@@ -427,7 +434,7 @@ class Limit:
         "What the model computes for each batch."
         return table.padded_costs(order, bounds)
 
-# %% ../../nbs/planning/plan.ipynb #10f9d766
+# %% ../../nbs/planning/plan.ipynb #9cdb5275
 @dataclass(frozen=True)
 class SizeLimit(Limit):
     "At most `size` items."
@@ -438,7 +445,7 @@ class SizeLimit(Limit):
         return mend_short(np.append(np.arange(0, len(costs), self.size), len(costs)), self.least)
 
     def arrange(self, order: Ints, costs: NDArray, mix: Mixer | None) -> Ints:
-        short_at = -1 if 0 < len(order) % self.size < self.least else cheapest_short_batch(costs[order], self.size)
+        short_at = -1 if 0 < len(order) % self.size < self.least else cheapest_short_batch(order, costs, self.size)
         bounds = mend_short(bounds_by_size(len(order), self.size, short_at, self.avoid_single), self.least)
         if mix:
             mix(order, bounds)
