@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #011bce9a
+# %% ../nbs/all.ipynb #207d0c2a
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -41,6 +41,8 @@ from .nn.models import *
 from .nn.packed import *
 from .nn.pretrained import *
 from .nn.rocket import *
+from .packed.run import *
+from .packed.tensor import *
 from .planning.plan import *
 from .tfms.augment import *
 from .tfms.dicts import *
