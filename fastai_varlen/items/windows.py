@@ -26,13 +26,14 @@ from .ragged import Sequences
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/items/windows.ipynb #88a96def
+# %% ../../nbs/items/windows.ipynb #3eee8784
 TAILS = ("pad", "all", "shift", "drop")
 AGGS = ("mean", "max", "topk", "centre")
+WINDOW_LABELS = ("majority", "last", "any")
 MAX_WINDOWS = 10**8
 SLIVER = 0.05  # A last window that adds less than this share of a hop is too short to mean anything
 
-# %% ../../nbs/items/windows.ipynb #9a332880
+# %% ../../nbs/items/windows.ipynb #f0e195a3
 class Windows(NamedTuple):
     "Windows of many items. `join` also takes them in any order, and in seconds."
 
@@ -45,6 +46,10 @@ class Windows(NamedTuple):
         "One window for each item."
         return cls(np.arange(len(lens)), np.zeros(len(lens), np.int64), lens)
 
+    @classmethod
+    def concat(cls, parts: Sequence[Windows]) -> Windows:
+        return cls(*map(np.concatenate, zip(*parts)))
+
     @property
     def ends(self) -> NDArray:
         return self.starts + self.lens
@@ -56,6 +61,16 @@ class Windows(NamedTuple):
         "Cut each of these windows again."
         places, starts, lens = grid.cut(self.lens)
         return Windows(self.owners[places], self.starts[places] + starts, lens)
+
+    def before_targets(self, width: int, horizon: int, hop: int) -> Windows:
+        """The history of each run of `horizon` steps inside these windows, counted back from their ends. A history
+        may start before its window, and has `width` steps unless the item has no such one."""
+        last = self.ends - horizon
+        first = np.maximum(self.starts, np.minimum(width, last)).clip(min=1)
+        places, back, _ = StepGrid(1, hop, "drop").cut((last - first + 1).clip(min=0))
+        origins = (last - (last - first) // hop * hop)[places] + back
+        found = Windows(self.owners[places], (origins - width).clip(min=0), np.minimum(origins, width))
+        return found.take((last >= first)[places])
 
     def weights(self) -> NDArray[np.float64]:
         "How much each window counts in its item's mean: 1 if it is whole, and else the share of a hop that it adds."
@@ -74,6 +89,27 @@ class Windows(NamedTuple):
         "The index of each item's middle window."
         counts = np.unique(self.owners, return_counts=True)[1]
         return np.lexsort((self.starts, self.owners))[np.cumsum(counts) - counts + counts // 2]
+
+    def label(self, steps: Sequence[NDArray], how: str, n_classes: int) -> NDArray:
+        """A label for each window from its item's `steps`, by a way in `WINDOW_LABELS`. Steps hold class ids, which are
+        negative if unknown, or floats, which are NaN. So does the result; for `"any"` it has multi-hot rows."""
+        flat, firsts = np.concatenate(steps), np.cumsum([0, *map(len, steps)])[self.owners]
+        starts, ends, has_ids = firsts + self.starts, firsts + self.ends, flat.dtype.kind == "i"
+        is_known = flat >= 0 if has_ids else ~np.isnan(flat).reshape(len(flat), -1).any(1)
+
+        def count(marked: NDArray) -> Ints:
+            places = np.flatnonzero(marked)
+            return places.searchsorted(ends) - places.searchsorted(starts)
+
+        n_known = count(is_known)
+        if how == "last":
+            labels = flat[np.maximum.accumulate(np.where(is_known, np.arange(len(flat)), 0))[ends - 1]]
+        else:
+            counts = np.stack([count(flat == at if has_ids else flat[:, at] == 1) for at in range(n_classes)], 1)
+            is_present = counts > (0 if how == "any" else n_known[:, None] / 2)
+            labels = counts.argmax(1) if has_ids and how == "majority" else is_present.astype(np.float32)
+        labels[n_known == 0] = -1 if labels.dtype.kind == "i" else np.nan
+        return labels
 
     def join(self, scores: NDArray, agg: str = "mean", *, k: int = 3, weighted: bool = True) -> NDArray:
         """From a row of `scores` for each window to one for each item that has windows, in rising order of `owners`.
@@ -177,7 +213,7 @@ def chunks_of(x: NDArray, dim: int) -> Iterator[NDArray]:
     steps = max(_CHUNK * x.shape[dim] // max(x.size, 1), 1)
     return (take_steps(x, dim % x.ndim, slice(start, start + steps)) for start in range(0, x.shape[dim], steps))
 
-# %% ../../nbs/items/windows.ipynb #867d6ef6
+# %% ../../nbs/items/windows.ipynb #444968ce
 class HeldArrays(Sequences):
     "The user's own arrays, which may be memory-mapped, as they are."
 
@@ -201,21 +237,15 @@ class HeldArrays(Sequences):
         return Rows(views, self._rows.lens[idxs], self._rows.axes, self.dtype if dtype is None else dtype)
 
     def subset(self, idxs: slice | NDArray) -> Sequences:
-        return SeqWindows.whole(self).subset(idxs)
+        return SeqWindows(self, Windows.whole(self.lens).take(idxs))
 
-# %% ../../nbs/items/windows.ipynb #d359fcc8
+# %% ../../nbs/items/windows.ipynb #64f2db2d
 class SeqWindows(Sequences):
     "Windows of the items of `source`."
 
     def __init__(self, source: Sequences, windows: Windows):
         self.source, self.windows, self.lens = source, windows, windows.lens
         self.item_shape, self.dim, self.finite = source.item_shape, source.dim, source.finite
-
-    @classmethod
-    def whole(cls, source: Sequences, lens: NDArray | None = None) -> SeqWindows:
-        "One window for each item: all of it, or its first `lens` steps."
-        owners = np.arange(len(source))
-        return cls(source, Windows(owners, np.zeros_like(owners), source.lens if lens is None else lens))
 
     @property
     def dtype(self) -> np.dtype:

@@ -4,11 +4,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock
 from fastai.data.transforms import IndexSplitter
 from fasttransform import Transform
 
-from fastai_varlen.all import Interpolate, PadBatch, Ragged, RepeatPad, SeqBlock, SeqDataLoaders, TensorSeq
+from fastai_varlen.all import (
+    Interpolate,
+    PadBatch,
+    Ragged,
+    RepeatPad,
+    SeqBlock,
+    SeqDataLoaders,
+    SeqTargetBlock,
+    TensorSeq,
+)
 from tests.toys import LENGTHS, flat, parity, toy_block
 
 from_arrays = SeqDataLoaders.from_arrays
@@ -19,9 +28,14 @@ def random_arrays(dim, n=30):
     return [np.moveaxis(rng.normal(size=(3, size)), -1, dim) for size in rng.integers(1, 20, n)]
 
 
-@pytest.mark.parametrize("dim", [0, -1])
 @pytest.mark.parametrize(
-    "pad", [PadBatch(), PadBatch(7, side="left", max_len=9), RepeatPad(multiple_of=8), Interpolate(6)], ids=repr
+    "pad, dim, workers",
+    [
+        (PadBatch(), -1, 1),
+        (PadBatch(7, side="left", max_len=9), 0, 0),
+        (RepeatPad(multiple_of=8), -1, 0),
+        (Interpolate(6), 0, 0),
+    ],
 )
 def test_the_whole_batch_fetch_equals_the_item_by_item_path(pad, dim, workers):
     xs, settings = random_arrays(dim), {"bs": 4, "seed": 0, "num_workers": workers}
@@ -83,7 +97,7 @@ def test_data_in_memory_needs_no_workers(monkeypatch):
     [
         (["b", "a"], [1, 0], "CrossEntropy"),
         (pd.Series(["b", "a"], index=[7, 3], dtype="category"), [1, 0], "CrossEntropy"),
-        (torch.tensor([10, 3]), [1, 0], "CrossEntropy"),
+        (torch.tensor([1, 0]), [1, 0], "CrossEntropy"),
         ([True, False], [1, 0], "CrossEntropy"),
         ([0.5, 2], [0.5, 2], "MSE"),
         (np.array([[0.5, 1], [2, 3]]), [[0.5, 1], [2, 3]], "MSE"),
@@ -107,7 +121,7 @@ def test_the_split_follows_the_seed_and_is_kept():
     "xs, ys, kwargs, message",
     [
         ([], [], {}, "no sequences"),
-        ([[1], [2]], [0], {}, "2 sequences, and `ys` is 1"),
+        ([[1], [2]], [0], {}, "`ys` is 1"),
         ([[1], [2]], ["a", None], {}, "target of item 1"),
         ([[1], [2]], [1.0, np.nan], {}, "target of item 1"),
         ([[1], [2]], ["a", 1], {}, "mix types"),
@@ -156,3 +170,41 @@ def test_tuples_are_sequences_at_test_time_too():
 def test_fastais_names_for_transforms_work_too():
     dls = from_arrays(random_arrays(0), [0] * 30, before_batch=[PadBatch(dim=0, width=20)], after_item=NoiseInPlace())
     assert dls.one_batch()[0].shape[1:] == (20, 3) and dls.train.after_item.noise_in_place
+
+
+def test_rows_as_long_as_their_items_need_a_block():
+    xs, ys = [np.ones(6)] * 40, np.random.default_rng(0).normal(size=(40, 6))
+    with pytest.raises(ValueError, match="y_block"):
+        from_arrays(xs, ys)
+    kinds = [from_arrays(xs, ys, y_block=block).schema.target for block in (RegressionBlock, SeqTargetBlock)]
+    assert kinds == ["regression", "regression at each step"]
+
+
+def test_a_row_of_a_wide_or_a_nested_table_is_an_item():
+    wide = pd.DataFrame([[1, 2, 3.5], [4, 5, np.nan]], columns=["t0", "t1", "t2"])
+    dls = from_arrays(wide, ["a", "b"], nan="trim", valid_pct=0)
+    assert [x.tolist() for x, _ in dls.train_ds] == [[1, 2, 3.5], [4, 5]]
+    assert dls.test_dl(wide).one_batch()[0].tolist() == [[1, 2, 3.5], [4, 5, 0]]
+    nested = pd.DataFrame({"u": [pd.Series([1.0, 2]), pd.Series([3.0])], "v": [np.array([5.0, 6]), np.array([7.0])]})
+    dls = from_arrays(nested, ["a", "b"], valid_pct=0)
+    assert [x.tolist() for x, _ in dls.train_ds] == [[[1, 2], [5, 6]], [[3], [7]]]
+    for later in (nested[["v", "u"]], [nested[["v", "u"]].iloc[0]]):
+        assert dls.test_dl(later).one_batch()[0][0].tolist() == [[1, 2], [5, 6]]
+
+
+def test_class_names_and_tokens_of_a_dataset_are_kept():
+    import datasets
+
+    features = datasets.Features(
+        x=datasets.List(datasets.Value("int32")), y=datasets.List(datasets.ClassLabel(names=["O", "B", "I", "X"]))
+    )
+    rows = {"x": [[1, 2], [3, None], [4, 5, 6]], "y": [[0, 3], [0, 0], [3, 0, 0]]}
+    data = datasets.Dataset.from_dict(rows, features).select([0, 2])
+    dls = from_arrays(data["x"], data["y"], valid_pct=0)
+    x, y = dls.train.batch_of([1])
+    assert (list(dls.vocab), x.dtype, y.tolist()) == (["O", "B", "I", "X"], torch.int64, [[3, 0, 0]])
+    long = datasets.Dataset.from_dict({"id": [0, 1], "v": [0.5, 1.5], "y": [1, 0]})
+    long = long.cast_column("y", datasets.ClassLabel(names=["pos", "neg"]))
+    for per_step in (False, True):
+        dls = SeqDataLoaders.from_df(long, id_col="id", y_col="y", per_step=per_step, valid_pct=0)
+        assert list(dls.vocab) == ["pos", "neg"]

@@ -161,3 +161,12 @@ def test_a_vocabulary_keeps_its_order_and_settles_numbers():
         loaders(vocab=["up"])
     with pytest.raises(TypeError, match="only once"):
         SeqDataLoaders.from_stream(train, valid(), n_batches=1)
+
+
+@pytest.mark.parametrize("vocab, valid_sorted", [(None, False), (["down", "up"], True)])
+def test_a_stream_that_is_sorted_by_class_is_refused(vocab, valid_sorted):
+    train_items = sorted(train(), key=lambda item: item[1])
+    valid_items = train_items if valid_sorted else valid
+    with pytest.raises(ValueError, match="no 'up'.*`buffer_size`"):
+        SeqDataLoaders.from_stream(train_items, valid_items, n_batches=2, buffer_size=32, vocab=vocab)
+    assert SeqDataLoaders.from_stream(train_items, valid_items, n_batches=2, buffer_size=120, vocab=vocab).c == 2

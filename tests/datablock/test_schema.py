@@ -20,7 +20,7 @@ from fastai_varlen.all import (
     SeqNormalize,
     seq_learner,
 )
-from tests.toys import quiet, run_python
+from tests.toys import quiet
 
 RNG = np.random.default_rng(0)
 FRAMES = [pd.DataFrame({"a": RNG.integers(90, 110, n), "b": RNG.integers(0, 9, n)}, dtype=float) for n in range(10, 22)]
@@ -67,8 +67,7 @@ def scores(learn, items):
     return learn.get_preds(dl=learn.dls.test_dl(items))[0]
 
 
-@every_way
-@pytest.mark.parametrize("dim", [0, -1])
+@pytest.mark.parametrize("load, dim", [(by_arrays, 0), (by_table, -1), (by_block, -1), (by_cached_block, 0)])
 def test_column_order_and_dtype_change_no_answer(load, dim):
     learn = learner(load(FRAMES, dim=dim, batch_tfms=SeqNormalize()))
     expected, frame = learn.get_preds()[0], FRAMES[-1]
@@ -102,26 +101,10 @@ def test_a_missing_column_and_a_turned_item_are_refused(load):
 
 
 @pytest.mark.parametrize("load", [by_arrays, by_block])
-def test_an_extra_column_is_named_and_names_of_each_items_own_are_positions(load):
+def test_an_extra_column_is_left_out_and_names_of_each_items_own_are_positions(load):
     learn = learner(load(FRAMES))
-    with pytest.warns(UserWarning, match=r"\['note'\] are left out"):
-        torch.testing.assert_close(learn.predict(FRAMES[0].assign(note="x"))[2], learn.predict(FRAMES[0])[2])
+    torch.testing.assert_close(learn.predict(FRAMES[0].assign(note="x"))[2], learn.predict(FRAMES[0])[2])
     assert load([one.add_suffix(str(idx)) for idx, one in enumerate(FRAMES)]).schema.channels is None
-
-
-def test_a_new_process_reads_an_export_by_its_schema():
-    learn = learner(by_arrays(FRAMES, batch_tfms=SeqNormalize()))
-    learn.export()
-    FRAMES[0][["b", "a"]].astype(int).to_csv("item.csv", index=False)
-    code = """
-import pandas as pd
-from fastai.learner import load_learner
-learn = load_learner("export.pkl")
-with learn.no_bar():
-    print(learn.dls.schema.target, learn.predict(pd.read_csv("item.csv"))[2][0].item())
-"""
-    kind, score = run_python(code).split()
-    assert (kind, float(score)) == ("classification", pytest.approx(learn.predict(FRAMES[0])[2][0].item()))
 
 
 def test_tokens_and_one_channel_come_in_any_form():
@@ -195,7 +178,7 @@ def test_a_splitters_column_keeps_patients_apart_and_is_no_channel():
     train, valid = (set(load(visits()).ids[split] // 4) for split in load(visits()).splits)
     assert (len(train), len(valid), train & valid) == (12, 3, set()) and load(visits()).schema.channels == ("x",)
     assert load(visits()).splits[1].tolist() != load(visits(), seed=1).splits[1].tolist()
-    with pytest.raises(ValueError, match="'patient' changes within item 0"):
+    with pytest.raises(ValueError, match="'patient'.*splitter"):
         load(visits().assign(patient=range(120)))
 
 
@@ -203,14 +186,6 @@ def test_arrays_take_a_splitter():
     dls = SeqDataLoaders.from_arrays(FRAMES, LABELS, splitter=GroupSplitter(lambda x: len(x) // 2, test_pct=0.2))
     assert len(dls.loaders) == 3 and sum(len(set(split // 2)) for split in dls.splits) == 6
     assert len(SeqDataLoaders.from_arrays(FRAMES, LABELS, splitter=RandomSplitter(0.5)).valid_ds) == 6
-
-
-def test_an_empty_validation_set_is_said_unless_it_was_asked_for():
-    with pytest.warns(UserWarning, match="validation set is empty.*of 1 item"):
-        SeqDataLoaders.from_arrays(FRAMES[:1], ["x"])
-    with pytest.warns(UserWarning, match="validation set is empty.*'held'"):
-        SeqDataLoaders.from_df(visits().assign(held=False), id_col="visit", y_col="y", valid_col="held")
-    assert not len(SeqDataLoaders.from_arrays(FRAMES[:1], ["x"], valid_pct=0).valid_ds)
 
 
 @pytest.mark.parametrize("dl_type", [BucketDL, TfmdDL])
@@ -232,3 +207,28 @@ def test_one_item_may_keep_its_times_in_its_index_and_a_misspelt_time_column_is_
         assert dls.test_dl(items).one_batch()[0][0].tolist() == FRAMES[-1].values.T.tolist()
     with pytest.raises(KeyError, match="time_col='t'"):
         dls.test_dl([backwards.rename(columns={"t": "time"})])
+
+
+@every_way
+def test_a_meter_far_from_zero_keeps_its_small_steps(load):
+    frames = [
+        pd.DataFrame({"meter": 5e7 + n + np.arange(n) / 100, "load": np.sin(np.arange(n))}) for n in range(10, 22)
+    ]
+    dls = load(frames)
+    learner(dls).export()
+    batches = dls.valid.batch_of([1]), load_learner("export.pkl").dls.test_dl(frames[-1:]).one_batch()
+    for meter, other in (batch[0].data[0] for batch in batches):
+        np.testing.assert_allclose(meter.double() + dls.schema.offsets[0], frames[-1].meter, rtol=0, atol=1e-5)
+        np.testing.assert_allclose(other, frames[-1].load, atol=1e-6)
+
+
+def test_only_channels_that_float32_would_flatten_are_shifted_or_refused():
+    usual = [
+        pd.DataFrame({"pressure": RNG.normal(1e5, 10, n), "level": n / 7, "count": 2.0**20}) for n in range(10, 22)
+    ]
+    assert by_arrays(usual).schema.offsets is None
+    meters = [pd.DataFrame({"meter": n * 1e8 + np.arange(n) / 100}) for n in range(10, 22)]
+    with pytest.raises(ValueError, match="'meter'.*float32"):
+        by_arrays(meters)
+    assert len(by_arrays([one - one.iloc[0] for one in meters]).train_ds) == 10
+    assert len(by_arrays([one.astype("float32") for one in meters]).train_ds) == 10

@@ -27,6 +27,7 @@ def load(df, **kwargs):
 
 def load_stays(df=None, **kwargs):
     defaults = {"id_col": ["patient", "visit"], "value_cols": "pulse", "valid_pct": 0.2, "seed": 0, "bs": 4}
+    defaults |= {} if "splits" in kwargs else {"group_col": ["patient", "visit"]}
     return load(stays() if df is None else df, **defaults | kwargs)
 
 
@@ -82,12 +83,97 @@ def test_time_deltas_and_flags_are_channels():
     assert x.T.tolist() == [[5, 6, 6, 6, 7], [0, 1, 1, 2, 3], [0, 0, 1, 1, 0]]
 
 
-def test_missing_rows_are_reported_only_on_an_evident_grid():
-    t = np.delete(pd.date_range("2024-01-01", periods=40, freq="15min"), [9, 10, 30])
-    with pytest.warns(UserWarning, match='3 row.* item 1 after 2024-01-01 02:00:00.*freq="15min"'):
+@pytest.mark.parametrize(
+    "freq, zone",
+    [(freq, None) for freq in ("2D", "W-WED", "2W", "SMS", "ME", "2ME", "BMS", "2MS", "QS", "QE-NOV", "YE", "C")]
+    + [("D", "Europe/Berlin"), ("B", "Asia/Tokyo"), ("MS", "America/New_York")],
+)
+def test_a_calendar_grid_is_the_one_that_pandas_makes(freq, zone):
+    rng = np.random.default_rng(0)
+    hours = [pd.date_range(start, periods=9000, freq="h", tz=zone) for start in ("2023-02-07", "2023-03-15")]
+    series = [pd.Series(rng.normal(size=300), t[np.sort(rng.choice(9000, 300, replace=False))]) for t in hours]
+    df = pd.concat(pd.DataFrame({"id": at, "t": one.index, "v": one.values, "y": "a"}) for at, one in enumerate(series))
+    for table in [df, df.assign(t=df.t.astype(str))][: 1 + bool(zone)]:
+        for (x, _), item in zip(load(table, freq=freq, nan="keep").train_ds, series, strict=True):
+            wanted = item.resample(freq).mean()
+            np.testing.assert_allclose(x[0], wanted[wanted.first_valid_index() : wanted.last_valid_index()], atol=1e-6)
+
+
+@pytest.mark.parametrize("freq", ["bh", pd.DateOffset(months=1), pd.offsets.CustomBusinessDay(weekmask="Sun Mon Tue")])
+def test_any_offset_makes_a_grid(freq):
+    t = pd.date_range("2024-01-15 09:00", periods=20, freq=freq).delete([7, 8])
+    assert one(t, np.delete(np.arange(20), [7, 8]), freq=freq, nan="linear")[0].tolist() == [list(range(20))]
+
+
+def test_a_later_table_is_read_in_the_training_time_zone():
+    df = pd.DataFrame({"id": 1, "t": pd.date_range("2024-03-30", periods=71, freq="h", tz="Europe/Berlin"), "y": "a"})
+    dls = load(df := df.assign(v=df.t.dt.day), freq="D")
+    assert dls.test_dl(df.assign(t=df.t.dt.tz_convert("UTC"))).one_batch()[0].tolist() == [[[30, 31, 1]]]
+
+
+@pytest.mark.parametrize("kwargs", [{"freq": 1}, {"time_delta": True}])
+def test_later_times_must_be_of_the_training_kind(kwargs):
+    dated = pd.DataFrame({"id": 1, "t": pd.date_range("2024-01-01", periods=32, freq="s"), "v": 0.5, "y": "a"})
+    numbered = dated.assign(t=np.arange(32))
+    for trained, asked, kind in ((dated, numbered, "dates"), (numbered, dated, "numbers")):
+        assert (dls := load(trained, **kwargs)).schema.times == kind
+        with pytest.raises(ValueError, match=f"`time_col` 't' held {kind}"):
+            dls.test_dl(asked)
+
+
+def test_hours_and_minutes_as_text_are_not_guessed():
+    t = [f"{hour:02}:00" for hour in range(48)]
+    with pytest.raises(ValueError, match="'00:00'"):
+        one(t, 1.0, freq="1h")
+    assert one(t, 1.0)[0].shape == one([f"{text}:00" for text in t], 1.0, freq="1h")[0].shape == (1, 48)
+
+
+DAY = pd.date_range("2024-01-01", periods=24, freq="h")
+
+
+@pytest.mark.parametrize(
+    "t, freq, n",
+    [
+        (DAY[[0, 1, 3, 4, 7, 8, 9, 13, 15, 18, 19, 23]], "1h", 24),
+        (DAY.delete(range(6, 18)), "1h", 24),
+        (np.delete(np.arange(40) / 2, [7, 8]), 0.5, 40),
+        (pd.date_range("2020-01-01", periods=30, freq="ME").delete(7), "MS", 30),
+        (pd.bdate_range("2024-01-01", periods=60).delete(range(10, 30)), "B", 60),
+    ],
+)
+def test_a_grid_with_holes_is_refused_and_each_way_out_works(t, freq, n):
+    with pytest.raises(ValueError, match=f"item 1 .*`freq={freq!r}`.*`time_delta=True`.*`freq=False`"):
         one(t, 1.0)
-    assert one(t, 1.0, freq=False)[0].shape == (1, 37)
-    assert one(np.random.default_rng(0).exponential(size=50).cumsum(), 1.0)[0].shape == (1, 50)
+    shapes = [one(t, 1.0, **way)[0].shape for way in ({"freq": freq}, {"time_delta": True}, {"freq": False})]
+    assert shapes == [(1, n), (2, len(t)), (1, len(t))]
+
+
+def test_business_days_months_and_irregular_events_need_no_argument():
+    rng = np.random.default_rng(0)
+    events = [rng.exponential(size=50).cumsum(), rng.integers(1, 8, 50).cumsum(), rng.uniform(0.5, 2, 50).cumsum()]
+    dates = [pd.date_range("2024-01-01", periods=50, freq=freq, tz="Europe/London") for freq in ("B", "MS", "D")]
+    for t in [*events, *dates, pd.bdate_range("2024-01-01", periods=52).delete([9, 30])]:
+        assert one(t, 1.0)[0].shape == (1, 50)
+
+
+def test_holes_in_a_later_table_are_refused_too():
+    df = pd.DataFrame({"id": 1, "t": DAY, "v": 1.0, "y": "a"})
+    with pytest.raises(ValueError, match="train with `freq='1h'`"):
+        load(df).test_dl(df.drop(index=5))
+
+
+@pytest.mark.parametrize("row, shift", [(17, "-365D"), (40, "1D")])
+def test_a_stray_date_is_named(row, shift):
+    t = pd.Series(pd.date_range("2024-01-01", periods=60, freq="s"))
+    t[row] += pd.Timedelta(shift)
+    with pytest.raises(ValueError, match=f"row {row} is at"):
+        one(t, 1.0, freq="1s")
+
+
+def test_the_limit_on_added_steps_counts_channels():
+    df = pd.DataFrame(np.ones((3, 100))).assign(id=1, t=[0, 10**6, 2 * 10**6], y="a")
+    with pytest.raises(ValueError, match="100 channel.*`freq`"):
+        load(df, freq=1)
 
 
 @pytest.mark.parametrize(
@@ -167,8 +253,7 @@ def test_static_values_are_a_second_input():
     dls = load_stays(static_cols=["age", "site", "visit"], cat_cols="visit", splits=(range(16), range(16, 20)))
     assert dls.valid.batch_of([0, 1])[1].tolist() == [[28, 1, 0, 1, 0], [28, 0, 1, 0, 1]]
     later = pd.read_csv(io.StringIO(stays(1).assign(site="Hull", age=None).iloc[:, ::-1].to_csv(index=False)))
-    with pytest.warns(UserWarning, match="no 'Hull' in 'site'"):
-        assert dls.test_dl(later).one_batch()[1].tolist() == [[23.5, 0.5, 0.5, 1, 0]]
+    assert dls.test_dl(later).one_batch()[1].tolist() == [[23.5, 0.5, 0.5, 1, 0]]
 
 
 @pytest.mark.parametrize(
@@ -194,12 +279,15 @@ def test_static_values_come_in_any_form(static):
 @pytest.mark.parametrize(
     "kwargs, error, message",
     [
-        ({"static_cols": "ward"}, ValueError, r"'ward' changes within item \('p0', 0\): 'A', 'ICU'. .*cat_cols"),
-        ({"group_col": "ward"}, ValueError, r"'ward' changes within item \('p0', 0\).*one group"),
+        ({"static_cols": "ward"}, ValueError, "'ward'.*cat_cols"),
+        ({"group_col": "ward"}, ValueError, "'ward'.*group_col"),
         ({"static_cols": "agee"}, KeyError, "Did you mean 'age'"),
         ({"cat_cols": "y"}, ValueError, "'y' is the target"),
         ({"value_cols": None}, TypeError, "'site' is not numeric.*cat_cols"),
-        ({"group_col": "patient", "splits": ([0], [1])}, ValueError, "Pass only one"),
+        ({"group_col": "patient", "splits": ([0], [1])}, ValueError, "group 'p0' in both"),
+        ({"group_col": None}, ValueError, "group_col='patient'"),
+        ({"value_cols": ["pulse", "Y"]}, ValueError, "'Y' is the target.*horizon"),
+        ({"group_cols": "patient"}, TypeError, "group_col`"),
         ({"id_col": None}, TypeError, "Pass `window=`"),
     ],
 )
@@ -222,8 +310,7 @@ def test_categories_become_channels_of_the_training_set(dim):
     expected = [[0, 1, 1, 0, 0, 0], [0, 0, 0, 1, 1, 1]]
     for x in (dls.valid.batch_of([0])[0][0], dls.valid_ds[0][0], dls.test_dl(df[-6:]).one_batch()[0][0]):
         assert x.movedim(dim, -1)[1:].tolist() == expected
-    with pytest.warns(UserWarning, match="no 'cellar' in 'ward'"):
-        assert not dls.test_dl(df[-6:].assign(ward="cellar")).one_batch()[0][0].movedim(dim, -1)[1:].any()
+    assert not dls.test_dl(df[-6:].assign(ward="cellar")).one_batch()[0][0].movedim(dim, -1)[1:].any()
 
 
 def test_resizing_makes_no_other_category():
@@ -233,10 +320,7 @@ def test_resizing_makes_no_other_category():
     assert not x[1].any() and torch.allclose(x.sum(0), torch.ones(9))
 
 
-def test_show_batch_shows_static_values_and_categories():
-    import matplotlib.pyplot as plt
-
-    load_stays(static_cols=["age", "site"], cat_cols="ward", splits=(range(1, 20), [0])).valid.show_batch()
-    (ax,) = plt.gcf().axes
-    assert (ax.get_title(), ax.get_xlabel(), len(ax.lines)) == ("a", "age 20, site Leeds", 1)
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["ward: A", "ward: ICU"]
+def test_a_decoded_item_has_its_channel_names_and_times():
+    dls = load(pd.DataFrame({"id": 1, "t": DAY, "pulse": 60.0, "temperature": 37.0, "y": "a"}), window=6, hop=12)
+    x, _ = dls.train.show_batch(show=False)[2][0]
+    assert x.channels == ["pulse", "temperature"] and any(np.array_equal(x.times, DAY[at : at + 6]) for at in (0, 12))

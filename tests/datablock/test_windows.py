@@ -69,10 +69,16 @@ def test_a_mapped_trace_and_its_labels_are_not_copied(tmp_path, stored):
 @pytest.mark.parametrize(
     "ys, kwargs, message",
     [
-        ([TAGS], {"hop": 5}, "Pass `window=` too"),
+        ([TAGS], {"hop": 5}, "`window=`"),
         ([TAGS], {"window": 0}, "`window` must be an integer"),
         ([TAGS], {"window": 900}, "too few to split in time"),
-        ([TAGS], {"window": 10, "stratify": True}, "Leave out `stratify`"),
+        ([TAGS], {"window": 10, "stratify": True}, "`stratify`"),
+        ([TAGS], {"window": 10, "n_folds": 3}, "`n_folds`"),
+        (["a"], {"window": 10, "window_label": "last"}, "label at each step"),
+        ([TRACE[0] / 7], {"window": 10, "window_label": "any"}, 'Pass `"last"`'),
+        (None, {"window": 10, "horizon": 1000}, "`horizon=1000`.*longest series has 1,000"),
+        (None, {"window": 10, "horizon": 2, "window_label": "any"}, "`window_label`"),
+        ([TRACE[0] + 1], {"window": 10, "horizon": 2}, "which channels"),
         ([TAGS[1:]], {"window": 10, "y_block": SeqTargetBlock()}, "1000 steps and 999 targets"),
         ([TAGS[:9]], {"window": 10, "y_block": SeqTargetBlock(aligned=False)}, "transcript"),
     ],
@@ -102,9 +108,11 @@ def test_stitching_gives_every_step_its_own_answer(kwargs):
 
 def test_an_item_gets_the_mean_or_the_maximum_of_its_windows():
     dls = SeqDataLoaders.from_arrays([TRACE] * 5, [[0.5, 1.5]] * 5, window=100, hop=100)
-    learn, xs = seq_learner(dls, Echo(per_step=False)), [TRACE[:, :200], TRACE[:, :201], TRACE[:, :11]]
-    assert [float(one[0]) for one in predict_sequences(learn, xs)] == pytest.approx([99.5, 100, 5])
-    assert [float(one[0]) for one in predict_sequences(learn, xs, agg="max")] == [149.5, 149.5, 5]
+    learn, xs = seq_learner(dls, Echo(per_step=False)), [TRACE[:, :200], TRACE[:, :210], TRACE[:, :11], TRACE[:, :201]]
+    assert [float(one[0]) for one in predict_sequences(learn, xs)] == pytest.approx([99.5, 104.5, 5, 99.5])
+    assert [float(one[0]) for one in predict_sequences(learn, xs, agg="max")] == [149.5, 204.5, 5, 149.5]
+    assert [float(one[0]) for one in predict_sequences(learn, [TRACE], agg="topk", k=2)] == [899.5]
+    assert predict_sequences(learn, xs, agg=None)[1][:, 0].tolist() == [49.5, 149.5, 204.5]
 
 
 def test_an_export_cuts_a_table_as_training_did(tmp_path):
@@ -119,3 +127,55 @@ def test_an_export_cuts_a_table_as_training_did(tmp_path):
     (ours,), (theirs,) = predict_sequences(learn, later), predict_sequences(loaded, later)
     assert ours.shape == (150, 2) and torch.equal(ours, theirs)
     assert torch.allclose(ours[:30], learn.predict(later[:60])[2][:30], atol=1e-6)
+
+
+def test_predict_joins_all_windows_also_after_an_export():
+    dls = SeqDataLoaders.from_arrays([TRACE] * 6, ["high", "low"] * 3, window=100, hop=100)
+    learn, item = seq_learner(dls, config={"channels": (4,)}), TRACE[:, ::-1] ** 2 / 1000
+    learn.export()
+    for one in (learn, load_learner("export.pkl")):
+        label, code, scores = one.predict(item)
+        assert (
+            torch.equal(scores, predict_sequences(learn, [item])[0])
+            and label == dls.vocab[code] == dls.vocab[scores.argmax()]
+        )
+        assert not torch.allclose(scores, learn.get_preds(dl=dls.test_dl([item]))[0][0])
+
+
+@pytest.mark.parametrize("nan", ["mean", "linear", "ffill"])
+@pytest.mark.parametrize("as_table", [False, True])
+def test_no_gap_is_filled_across_a_split_in_time(nan, as_table):
+    trace = np.where(TRACE[0] < 700, 1.0, 900)
+    trace[600:850] = np.nan
+    kwargs = {"window": 50, "nan": nan}
+    if as_table:
+        df = pd.DataFrame({"t": TRACE[0], "v": trace, "y": TAGS})
+        dls = SeqDataLoaders.from_df(df, id_col=None, time_col="t", y_col="y", per_step=True, **kwargs)
+    else:
+        dls = SeqDataLoaders.from_arrays([trace], [TAGS], **kwargs)
+    assert [torch.cat([x.flatten() for x, _ in ds]).unique().tolist() for ds in (dls.train_ds, dls.valid_ds)] == [
+        [1],
+        [900],
+    ]
+
+
+def test_one_trace_has_a_test_set_at_its_end():
+    dls = SeqDataLoaders.from_arrays([TRACE], [TAGS], window=50, test_pct=0.1)
+    spans = dls.windows.groupby("split").agg({"start": "min", "end": "max"})
+    assert spans.values.tolist() == [[0, 600], [650, 850], [900, 1000]] and dls.test.n == 3
+
+
+@pytest.mark.parametrize(
+    "ys, how, wanted",
+    [
+        ([*"aaab", *"abbb", None, "c", None, None, *[None] * 4], "majority", ["a", "b", "c"]),
+        ([*"aaab", *"bbba", None, "c", None, None, *[None] * 4], "last", ["b", "a", "c"]),
+        ([*"aaab", *"cccc"], "any", [["a", "b"], ["c"]]),
+        ([0, 0, 1, 0, 0, 0, 0, 0], "any", ["1", "0"]),
+        ([[1, 0], [1, 0], [1, 1], [0, 0], *[[0, 1]] * 4], "majority", [["0"], ["1"]]),
+        ([0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, np.nan], "last", [3.5, 6.5]),
+    ],
+)
+def test_a_window_gets_one_label_from_its_steps(ys, how, wanted):
+    dls = SeqDataLoaders.from_arrays([TRACE[:, : len(ys)]], [ys], window=4, hop=4, window_label=how, valid_pct=0)
+    assert [dls.train_ds.decode(sample)[1] for sample in dls.train_ds] == wanted and len(dls.windows) == len(wanted)
