@@ -13,7 +13,7 @@ from .datablock.features import ColumnEncoder
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_data.ipynb #2442d1e0
+# %% ../nbs/compat_data.ipynb #20142495
 _Column = ColumnEncoder
 
 
@@ -21,3 +21,16 @@ _Column = ColumnEncoder
 def _upgrade_column_encoder(encoder: Any, state: State) -> None:
     if "categories" in state:  # a static column held its labels in a `Categories`
         state["labels"] = getattr(state.pop("categories"), "labels", None)
+
+
+@upgrades("RankingDataLoaders")
+def _upgrade_ranking_loaders(dls: Any, state: State) -> None:
+    state.pop("format", None)
+    for name, default in {"repeats": False, "known_users": None, "known_items": None}.items():
+        state.setdefault(name, default)
+
+
+@upgrades("CandidatesDL")
+def _upgrade_candidates_loader(dl: Any, state: State) -> None:
+    if state.get("cold") == "warn":
+        state["cold"] = "drop"

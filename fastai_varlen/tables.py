@@ -230,7 +230,7 @@ def is_nameless(name: Hashable) -> bool:
     "Is it what pandas calls a column that has no header, such as a saved index?"
     return str(name).startswith("Unnamed: ")
 
-# %% ../nbs/tables.ipynb #9d90ad5e
+# %% ../nbs/tables.ipynb #79478306
 def blank_cells(column: pd.Series) -> NDArray[np.bool_]:
     "True at each blank cell."
     if column.dtype.kind in "biufmM":
@@ -290,7 +290,7 @@ def item_values(
     lacking = (owners >= 0) & ~np.isin(owners, filled)
     refuse_rows(column, lacking, f", and `{argument}` needs a value for each item. Fill it or drop the item.")
     try:
-        codes = pd.factorize(column)[0]
+        codes = pd.factorize(stripped(column))[0]
     except TypeError:  # lists in the cells
         codes = pd.factorize(column.map(lambda cell: str(list(cell) if is_several(cell) else cell)))[0]
     firsts = first_rows(filled)

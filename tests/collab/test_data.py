@@ -10,7 +10,7 @@ import pytest
 from fastai.torch_core import set_seed
 from scipy.stats import chisquare
 
-from fastai_varlen.all import Interactions, NegativeSampler
+from fastai_varlen.all import HistoryDataLoaders, Interactions, NegativeSampler, RankingDataLoaders
 from fastai_varlen.collab import sampler as sampler_module
 
 
@@ -49,9 +49,8 @@ def test_repeated_pairs_are_handled_as_chosen():
         return "".join(Interactions.from_df(df, time_col="t", **kwargs).to_df().i)
 
     assert [items(duplicates=how) for how in ("first", "last", "all")] == ["abc", "bca", "abca"]
-    with pytest.warns(UserWarning, match=r"1 row\(s\) repeat a pair, such as u 1 with i 'a'"):
-        assert items() == "abc"
-    with pytest.raises(ValueError, match="repeat a pair"):
+    assert items() == "abca"
+    with pytest.raises(ValueError, match=r"1 row\(s\) repeat a pair, such as u 1 with i 'a'"):
         items(duplicates="raise")
 
 
@@ -80,7 +79,7 @@ def test_times_sort_as_times(times):
         ("u;i\n1;2", {}, "sep="),
         (",u,i\n0,1,2", {}, "index_col="),
         ("u,i\n1,2", {"user_col": "user"}, r"`user_col='user'` must name exactly one of the columns \['u', 'i'\]"),
-        ("u,i\n1,2", {"user_col": "i"}, "both users and items"),
+        ("u,i\n1,2", {"user_col": "i", "item_col": 1}, "both users and items"),
         ("u,i\n", {}, "no rows"),
         ("u,i\n1,2\n2,\n", {}, "'i' has no id in 1 row.*position 1"),
         ("u,t,i\n1,2024-01-05,2", {}, "Pass `item_col=`"),
@@ -92,24 +91,12 @@ def test_times_sort_as_times(times):
         ("u,i\n1,2", {"item_features": table("i,x\n3,1")}, "0 rows for i 2"),
         ("u,i\n1,2", {"item_features": table("i,x\n2,1\n2,5")}, "2 rows for i 2"),
         ("u,i\n1,0", {"item_features": table("id,x\n0,1")}, "a column or an index called 'i'"),
-        ("u,i\n1,2", {"item_features": table("i,x\n2,inf")}, "'x' is infinite for 2"),
+        ("u,i\n1,2", {"item_features": table("i,x\n2,inf")}, "'x' holds inf in row 2"),
     ],
 )
 def test_a_bad_table_is_named(text, kwargs, message):
     with pytest.raises(ValueError, match=message):
         Interactions.from_df(table(text), **kwargs)
-
-
-def test_doubtful_spellings_are_reported():
-    for ids in (["a", " a"], [1, "1"], ["a b", "a\xa0b"], ["\xe9", "e\u0301"]):
-        with pytest.warns(UserWarning, match="count as two values"):
-            assert Interactions.from_df(pd.DataFrame({"u": ids, "i": 0})).n_users == 2
-    with pytest.warns(UserWarning, match="repeats the header"):
-        Interactions.from_df(table("u,i\n1,2\nu,i\n"))
-    with pytest.warns(UserWarning, match="'genre' holds both 'war' and 'war '"):
-        Interactions.from_df(table("u,i\n1,2\n1,3"), item_features=table("i,genre\n2,war\n3,war \n"))
-    with pytest.warns(UserWarning, match="'price' is text, such as '1,5'"):
-        Interactions.from_df(table("u,i\n1,2"), item_features=table("i;price\n2;1,5", sep=";"))
 
 
 def growing(n_users=25):
@@ -242,3 +229,66 @@ def test_sampling_follows_the_seed_or_set_seed():
 def test_bad_sampler_arguments_are_refused(args, kwargs, message):
     with pytest.raises(ValueError, match=message):
         NegativeSampler(*args, **kwargs)
+
+
+def test_outer_spaces_go_and_other_lookalikes_need_a_word():
+    assert Interactions.from_df(pd.DataFrame({"u": ["a", " a"], "i": [0, 1]})).n_users == 1
+    for ids in (["a", "A"], [1, "1"], ["a b", "a\xa0b"], ["\xe9", "e\u0301"], ["u", "v"]):
+        df = pd.DataFrame({"u": ids, "i": 0})
+        with pytest.raises(ValueError, match=r'astype\("category"\)'):
+            Interactions.from_df(df)
+        assert Interactions.from_df(df.astype({"u": "category"})).n_users == 2
+    log = table("u,i\n1,2\n1,3")
+    assert Interactions.from_df(
+        log, item_features=table("i,genre\n2,war\n3,war \n")
+    ).catalog.item_features.cat_sizes == [2]
+    with pytest.raises(ValueError, match="'genre' holds both 'War' and 'war'"):
+        Interactions.from_df(log, item_features=table("i,genre\n2,war\n3,War\n"))
+
+
+@pytest.mark.parametrize(
+    "columns", [("item", "user"), ("movieId", "userId"), ("product_id", "who"), ("what", "Customer ID")]
+)
+def test_names_tell_users_from_items_before_positions_do(columns):
+    df = pd.DataFrame([("f1", "al"), ("f2", "al")], columns=columns)
+    assert pairs_of(Interactions.from_df(df)) == [("al", "f1"), ("al", "f2")]
+    assert pairs_of(Interactions.from_df(df, user_col=0, item_col=1)) == [("f1", "al"), ("f2", "al")]
+
+
+def test_index_levels_are_read_as_columns():
+    df = growing().rename(columns={"u": "user", "i": "item"}).query("user < 20")
+    flat, indexed = (
+        RankingDataLoaders.from_df(one, time_col="t", items=range(30))
+        for one in (df, df.set_index(["item", "user", "t"]))
+    )
+    assert list(map(pairs_of, flat.parts)) == list(map(pairs_of, indexed.parts))
+
+
+@pytest.mark.parametrize("factory", [RankingDataLoaders, HistoryDataLoaders])
+@pytest.mark.parametrize("values", [(0, 1), (False, True), (-1.0, 1.0), ("No", "Yes")])
+def test_rows_that_are_no_clicks_are_not_taken_for_positives(factory, values):
+    df = growing().assign(clicked=lambda df: np.array(values)[df.i % 2])
+    for kwargs in ({}, {"wgts": df.i % 2}):
+        with pytest.raises(ValueError, match="'clicked' says yes or no"):
+            factory.from_df(df, time_col="t", items=range(30), **kwargs)
+    clicks = df[df.clicked == values[1]]
+    assert sum(map(len, factory.from_df(clicks, time_col="t", items=range(30)).parts)) == len(clicks)
+    assert sum(map(len, factory.from_df(df.drop(columns="clicked"), time_col="t", items=range(30)).parts)) == len(df)
+
+
+def test_with_times_no_validation_row_precedes_its_users_training_rows():
+    train, valid = (part.to_df() for part in RankingDataLoaders.from_df(growing(), time_col="t", items=range(30)).parts)
+    assert (valid.groupby("u").i.min() > train.groupby("u").i.max()[1:]).all() and valid.u.nunique() == 24
+    for kwargs in ({"n_folds": 3}, {"group_col": "i"}):
+        with pytest.raises(ValueError, match='split="ratio"'):
+            RankingDataLoaders.from_df(growing(), time_col="t", items=range(30), **kwargs)
+        assert RankingDataLoaders.from_df(
+            growing(), time_col="t", items=range(30), split="ratio", cold="drop", **kwargs
+        )
+
+
+def test_a_random_split_keeps_the_events_of_a_pair_together():
+    once = growing()
+    thrice = Interactions.from_df(pd.concat([once] * 3)).split(valid_pct=0.3, seed=1)
+    for part, single in zip(thrice, Interactions.from_df(once).split(valid_pct=0.3, seed=1)):
+        assert Counter(pairs_of(part)) == dict.fromkeys(pairs_of(single), 3)

@@ -1,7 +1,6 @@
 """Ranking metrics, losses, the learner and its recommendations."""
 
 import math
-import pickle
 
 import numpy as np
 import pandas as pd
@@ -25,7 +24,7 @@ from fastai_varlen.all import (
     ranking_learner,
     recommend,
 )
-from tests.toys import quiet, run_python, toy_learner
+from tests.toys import quiet, toy_learner
 
 METRICS = RecallAtK, PrecisionAtK, HitAtK, MRRAtK, NDCGAtK
 NAN = math.nan
@@ -89,7 +88,7 @@ FEATURES = {
 
 
 def learner(model=None, **kwargs):
-    dls = RankingDataLoaders.from_df(tastes(), **{"bs": 64, "seed": 0, **kwargs})
+    dls = RankingDataLoaders.from_df(tastes(), **{"bs": 64, "seed": 0, "export_seen": True, **kwargs})
     return quiet(ranking_learner(dls, model, **({} if model else {"n_factors": 4})))
 
 
@@ -207,25 +206,15 @@ def test_held_out_rows_can_be_marked_or_come_later():
         RankingDataLoaders.from_df(df[df.time == 0])
 
 
-def test_an_export_recommends_in_a_new_process():
-    learn = learner(**FEATURES)
-    learn.fit(1)
-    learn.export()
-    code = "from fastai.learner import load_learner; print(load_learner('export.pkl').predict('u5')[0])"
-    assert run_python(code).strip() == str(learn.predict("u5")[0])
-
-
-def test_an_export_can_leave_out_every_interaction(tmp_path):
+def test_an_export_holds_no_interaction_unless_asked_and_says_what_to_pass(tmp_path):
     sizes = []
     for n_seen in (2, 90):
         df = pd.DataFrame([(u, (u + t) % 100) for u in range(100) for t in range(n_seen)])
-        quiet(ranking_learner(RankingDataLoaders.from_df(df, export_seen=False, val_n_neg=5, ahead=True))).export()
+        (learn := quiet(ranking_learner(RankingDataLoaders.from_df(df, val_n_neg=5, ahead=True)))).export()
         sizes.append((tmp_path / "export.pkl").stat().st_size)
     assert abs(sizes[1] - sizes[0]) < 1000
     loaded = load_learner("export.pkl")
-    assert len(recommend(loaded, 0, exclude=None)) == 10
-    with pytest.raises(ValueError, match="export_seen=False"):
+    with pytest.raises(ValueError, match="`exclude=`.*`exclude=None`.*`export_seen=True`"):
         recommend(loaded, 0)
-    loaded.dls.format += 1
-    with pytest.raises(ValueError, match="newer format"):
-        pickle.loads(pickle.dumps(loaded.dls))
+    pd.testing.assert_frame_equal(recommend(loaded, [3, 0], exclude=df), recommend(learn, [3, 0]))
+    pd.testing.assert_frame_equal(recommend(loaded, 0, exclude=None), recommend(learn, 0, exclude=None))

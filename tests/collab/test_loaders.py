@@ -64,7 +64,8 @@ LOADERS = {
 @pytest.mark.parametrize("name", LOADERS)
 def test_each_loader_keeps_the_contract(name):
     check_loader(LOADERS[name](*parts()[:2]), num_workers=0)
-    check_loader(LOADERS[name](*parts(user_features=USERS, item_features=FILMS)[:2]))
+    featured = LOADERS[name](*parts(user_features=USERS, item_features=FILMS)[:2])
+    check_loader(featured, num_workers=2 * (name in ("pairwise", "sampled")))
 
 
 @pytest.mark.parametrize("mode", ["pairwise", "pointwise"])
@@ -133,10 +134,9 @@ def test_sampled_batches_stay_within_bs_and_are_padded_only_for_get_preds():
     assert {labels.shape[1] for *_, labels in frozen} == {5 + 11}
 
 
-def test_too_few_unseen_items_are_reported_and_all_used():
+def test_too_few_unseen_items_are_all_used():
     train, valid, _ = parts()
-    with pytest.warns(UserWarning, match="fewer than 39 unseen"):
-        dl = SampledEvalDL(valid, n_neg=39)
+    dl = SampledEvalDL(valid, n_neg=39)
     assert [(u, set(p), set(n)) for u, p, n in sorted(decoded(dl))] == [
         (u, set(p), set(n)) for u, p, n in decoded(FullEvalDL(valid))
     ]
@@ -151,11 +151,12 @@ def test_full_ranking_masks_the_earlier_parts_only(at):
     assert all(set(p) == held_out[user] and set(n) == set(range(100, 140)) - seen[user] for user, p, n in rows)
 
 
-def test_a_repeated_item_is_one_positive_even_if_seen_before():
+def test_a_repeated_item_is_one_positive_and_competes_with_the_other_seen_ones():
     df = pd.DataFrame({"user": "al", "film": list("abaa")})
     valid = Interactions.from_df(df, duplicates="all", items=list("abc")).split_by([0, 0, 1, 1])[1]
-    for dl in (FullEvalDL(valid), SampledEvalDL(valid, n_neg=1)):
-        assert decoded(dl) == [("al", ["a"], ["c"])] and dl.n_positives.tolist() == [1]
+    for dl in (FullEvalDL(valid), SampledEvalDL(valid, n_neg=2)):
+        ((_, positives, negatives),) = decoded(dl)
+        assert (positives, sorted(negatives), dl.n_positives.tolist()) == (["a"], ["b", "c"], [1])
 
 
 def test_features_join_every_user_and_item():
@@ -170,11 +171,10 @@ def test_features_join_every_user_and_item():
 
 def test_user_loader_gives_each_user_once_and_shuffles_in_training():
     train, valid, _ = parts()
-    with pytest.warns(UserWarning, match="always shuffles"):
-        dl = UserDL(train, 7, shuffle=False)
+    dl = UserDL(train, 7)
     first, second = decoded(dl), decoded(dl)
     assert first != second and sorted(first) == sorted(second) == [(f"u{u:02}",) for u in range(30)]
-    assert decoded(dl.new(shuffle=False)) == decoded(UserDL(valid)) == decoded(dl.new(valid, shuffle=False))
+    assert decoded(UserDL(train, shuffle=False)) == decoded(UserDL(valid)) == decoded(dl.new(valid, shuffle=False))
     assert {user: set(films) for user, films in decoded(UserDL(train, with_items=True))} == films_of(train)
 
 
@@ -203,7 +203,7 @@ def test_histories_hold_the_latest_items_before_each_target():
     ]
     assert found == [["a>b", "ab>c"], ["abc>d"], ["bcd>e"]]
     with pytest.raises(ValueError, match="would hold the future"):
-        HistoryDL(data.split()[0])
+        HistoryDL(data.split("ratio")[0])
 
 
 def test_histories_are_bucketed():

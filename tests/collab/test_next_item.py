@@ -31,11 +31,13 @@ from fastai_varlen.all import (
 from tests.collab.test_learner import ByCode
 from tests.collab.test_loaders import FILMS, decoded, watched
 from tests.collab.test_negatives import trained_on
-from tests.toys import quiet, run_python
+from tests.toys import quiet
 
 
 def loaders(df=None, **kwargs):
-    return HistoryDataLoaders.from_df(watched() if df is None else df, **{"time_col": "time", "seed": 0, **kwargs})
+    return HistoryDataLoaders.from_df(
+        watched() if df is None else df, **{"time_col": "time", "seed": 0, "export_seen": True, **kwargs}
+    )
 
 
 def series():
@@ -104,8 +106,8 @@ def test_the_loaders_keep_the_contract():
 
 @pytest.mark.parametrize("dist", ["uniform", "popularity"])
 def test_a_sampled_softmax_estimates_the_full_one(dist):
-    df = pd.concat([watched(), watched().query("user == 'u08'").assign(time=lambda df: df.time + 20)])
-    full, sampled = (loaders(df, duplicates="all", **kw).train for kw in ({}, {"n_neg": 4000, "dist": dist}))
+    df = pd.concat([watched(), watched().query("user == 'u08'").assign(time=lambda df: df.time + 20)[:3]])
+    full, sampled = (loaders(df, **kw).train for kw in ({}, {"n_neg": 4000, "dist": dist}))
     scores, row = torch.randn(full.data.n_items), [int(full.windows.lens.argmax())]
     _, items, *targets = sampled.batch_of(row)
     n_steps, seen = targets[0].shape[1], full.data.of_users(full.windows.users[row])[1]
@@ -151,7 +153,7 @@ def test_packed_padded_and_single_histories_score_alike(kind, n_candidates):
 
 @pytest.mark.parametrize(
     "model, kwargs",
-    [(None, {}), ("gru", {"max_len": 4}), ("attention", {"n_neg": 5, "val_n_neg": 6, "max_len": None})],
+    [("transformer", {}), (None, {"max_len": 4}), ("attention", {"n_neg": 5, "val_n_neg": 6, "max_len": None})],
 )
 def test_a_learner_finds_the_next_episode_and_exports(model, kwargs):
     learn = trained(model, **kwargs)
@@ -186,15 +188,15 @@ def test_fastais_tools_work_on_a_next_item_learner(workers, monkeypatch):
     assert learn.dls.train.epoch == 4 and learn.recorder.values[-1][-1] > 0.9
 
 
-def test_an_export_without_interactions_takes_histories_in_a_new_process():
-    learn = trained(export_seen=False)
+def test_an_export_holds_no_history_unless_asked():
+    learn = quiet(ranking_learner(HistoryDataLoaders.from_df(series(), time_col="time", bs=12), n_factors=16))
+    learn.fit_one_cycle(5, 0.03)
     learn.export()
     loaded = load_learner("export.pkl")
     assert loaded.dls.parts is None and not any(len(dl.dataset.data) for dl in loaded.dls.loaders)
-    with pytest.raises(ValueError, match="export_seen=False.*histories="):
+    with pytest.raises(ValueError, match="histories=.*export_seen=True"):
         recommend(loaded, "u0", exclude=None)
-    code = "from fastai.learner import load_learner; print(load_learner('export.pkl').predict(['e03', 'e04'], 1)[0])"
-    assert run_python(code).strip() == "['e05']"
+    assert recommend(loaded, histories=[["e03", "e04"]], k=1).episode.tolist() == ["e05"]
 
 
 class Recent(nn.Module):
@@ -219,7 +221,7 @@ def test_a_next_item_learner_follows_later_changes_to_its_loaders():
 
 
 def test_training_computes_only_the_real_steps(monkeypatch):
-    learn, rows = quiet(ranking_learner(loaders(), n_factors=4)), []
+    learn, rows = quiet(ranking_learner(loaders(), "transformer", n_factors=4)), []
     linear = F.linear
     monkeypatch.setattr(F, "linear", lambda steps, *args: rows.append(steps.shape[:-1]) or linear(steps, *args))
     ((history, *_),) = trained_on(learn)
@@ -250,13 +252,13 @@ def test_a_large_catalogue_is_sampled_and_trained_without_copies_of_its_table(mo
         ({"max_len": 0}, "`max_len` must be"),
         ({"split": "ratio"}, "`split` must be one of"),
         ({"dist": "popularity"}, "Pass `n_neg=` too"),
-        ({"valid_col": "first"}, "user 'u00' with film 100.*would hold the future"),
+        ({"df": watched().eval("first = time == 0"), "valid_col": "first"}, "'u00' with film 100.*hold the future"),
         ({"df": watched().query("time < 3")}, "No user has two training rows"),
     ],
 )
 def test_what_cannot_give_histories_is_refused(kwargs, message):
     with pytest.raises(ValueError, match=message):
-        loaders(**{"df": watched().assign(first=lambda df: df.time == 0), **kwargs})
+        loaders(**kwargs)
 
 
 def test_a_model_must_suit_its_loaders():
@@ -272,3 +274,62 @@ def test_a_model_must_suit_its_loaders():
 def test_a_row_for_each_prefix_can_hold_whole_histories():
     dl = HistoryDL(Interactions.from_df(watched(), time_col="time"), max_len=None)
     assert max(len(history) for history, _ in decoded(dl)) == 10
+
+
+def plays():
+    """Each user plays three songs of their own in turn."""
+    rows = [(f"u{u}", f"s{u % 10}-{t % 3}", t) for u in range(40) for t in range(8 + u % 3)]
+    return pd.DataFrame(rows, columns=["user", "song", "time"])
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"n_neg": 20, "val_n_neg": 29}], ids=["full", "sampled"])
+def test_every_repeat_is_kept_and_can_be_recommended(kwargs):
+    dls = HistoryDataLoaders.from_df(plays(), time_col="time", bs=8, **kwargs)
+    assert sum(map(len, dls.parts)) == len(plays())
+    assert not dls.test.one_batch()[2].isnan().any()
+    learn = quiet(ranking_learner(dls, n_factors=16, metrics=HitAtK(1)))
+    learn.fit_one_cycle(8, 0.03)
+    learn.export()
+    assert learn.validate(2)[1] == 1 and learn.predict("u0", 1)[0] == ["s0-2"]
+    assert load_learner("export.pkl").predict(["s3-0", "s3-1", "s3-2"], 1)[0] == ["s3-0"]
+    assert not {"s0-0", "s0-1", "s0-2"} & set(recommend(learn, "u0", 30, exclude="all").song)
+
+
+def test_a_stray_repeat_does_not_bring_seen_items_back():
+    dls = loaders(pd.concat([series(), series()[:2]]))
+    assert sum(map(len, dls.parts)) == len(series()) + 2
+    assert len(recommend(quiet(ranking_learner(dls)), "u0", 20)) == 15
+
+
+@pytest.mark.parametrize("factory", [RankingDataLoaders, HistoryDataLoaders])
+def test_the_popular_baseline_ranks_by_training_counts(factory):
+    rows = [(user, film, -film) for user in range(8) for film in range(user + 3)]
+    df = pd.DataFrame(rows, columns=["user", "film", "time"])
+    dls = factory.from_df(df, time_col="time", split="leave_one_out", test_pct=0, items=range(12))
+    learn = quiet(ranking_learner(dls, "popular", metrics=MRRAtK(12)))
+    before = learn.validate()
+    learn.fit(1)
+    assert learn.validate() == before
+    assert recommend(learn, 0, 3).film.tolist() == [3, 4, 5]
+    assert recommend(learn, histories=[[1, 3]], k=3).film.tolist() == [2, 4, 5]
+
+
+def test_the_default_model_is_the_gru_and_still_takes_a_transformers_weights():
+    old = trained("transformer", epochs=2)
+    old.save("old")
+    learn = quiet(ranking_learner(old.dls, n_factors=16))
+    assert learn.model.state_dict().keys() == ranking_learner(old.dls, "gru").model.state_dict().keys()
+    pd.testing.assert_frame_equal(recommend(learn.load("old")), recommend(old))
+    before = [weights.clone() for weights in learn.model.body.parameters()]
+    learn.fit(1)
+    assert not any(map(torch.equal, before, learn.model.body.parameters()))
+    with pytest.raises(RuntimeError, match="state_dict"):
+        ranking_learner(old.dls, "gru", n_factors=16).load("old")
+
+
+def test_users_who_are_held_out_whole_are_asked_for_their_last_item():
+    dls = loaders(series(), group_col="user", valid_pct=0.2)
+    train, valid, test = (set(part.to_df().user) for part in dls.parts)
+    assert (len(train | valid | test), len(train) + len(valid) + len(test)) == (60, 60) and 8 < len(valid) < 16
+    seen = series().sort_values("time").groupby("user").episode.agg(list)
+    assert sorted(history + last for history, last, _ in decoded(dls.valid)) == sorted(seen[list(valid)])

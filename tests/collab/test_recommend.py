@@ -23,7 +23,7 @@ FACTORIES = pytest.mark.parametrize("factory", [RankingDataLoaders, HistoryDataL
 
 
 def untrained(factory, df=None, **kwargs):
-    dls = factory.from_df(tastes() if df is None else df, time_col="time", seed=0, **kwargs)
+    dls = factory.from_df(tastes() if df is None else df, time_col="time", seed=0, export_seen=True, **kwargs)
     learn = quiet(ranking_learner(dls, n_factors=8))
     torch.nn.init.normal_(learn.model.items.own.weight)
     return learn
@@ -82,9 +82,9 @@ def test_ids_of_another_type_are_found_or_reported():
     )
     for users in (pa.array([7, 3]), pa.table({"user": [7, 3]}), list(torch.tensor([7, 3])), [7.0, 3.0]):
         assert recommend(learn, users, 1, unknown="popular").dropna().user.tolist() == [7, 3]
-    with pytest.warns(UserWarning, match="user '7' is unknown, although user 7 is known"):
+    with pytest.raises(TypeError, match="user '7' is unknown, although user 7 is known"):
         recommend(learn, ["7"], unknown="popular")
-    with pytest.warns(UserWarning, match="film 3 is unknown, although film '3' is known"):
+    with pytest.raises(TypeError, match="film 3 is unknown, although film '3' is known"):
         recommend(learn, histories=[[3]], unknown="popular")
 
 
@@ -168,22 +168,26 @@ def check_cold_ids_are_unknown(learn):
 @FACTORIES
 @pytest.mark.parametrize("how", [{"valid_col": "late"}, {"splitter": IndexSplitter(np.flatnonzero(GROWN.late))}])
 def test_users_with_no_training_row_are_counted_and_unknown(factory, how):
-    with pytest.warns(UserWarning, match=r"2 user\(s\), such as user 'new', have no training row"):
-        learn = untrained(factory, GROWN, **how)
+    with pytest.raises(ValueError, match=r"2 user\(s\), such as user 'new'.*cold=.drop"):
+        untrained(factory, GROWN, **how)
+    learn = untrained(factory, GROWN, cold="drop", **how)
     assert len(learn.get_preds()[0]) == 40
     check_cold_ids_are_unknown(learn)
 
 
 @FACTORIES
 def test_a_split_at_one_time_leaves_out_cold_users_and_items(factory):
-    with pytest.warns(UserWarning, match=r"2 user\(s\).* and 1 item\(s\), such as film 'sequel'") as caught:
-        learn = untrained(factory, GROWN, split_at=(5, 6))
-    assert len(caught) == 1 and [len(part) for part in learn.dls.parts] == [200, 40, 40]
+    with pytest.raises(ValueError, match=r"2 user\(s\).* and 1 item\(s\), such as film 'sequel'"):
+        untrained(factory, GROWN.drop(columns="late"), split_at=(5, 6))
+    learn = untrained(factory, GROWN.drop(columns="late"), split_at=(5, 6), cold="drop")
+    assert [len(part) for part in learn.dls.parts] == [200, 40, 40]
     without = untrained(factory, split_at=(5, 6))
     without.model = learn.model
     assert learn.validate(2) == without.validate(2)
     check_cold_ids_are_unknown(learn)
-    listed = untrained(factory, GROWN, split_at=5, cold="drop", items=GROWN.film.unique(), wgts="time")
+    listed = untrained(
+        factory, GROWN.drop(columns="late"), split_at=5, cold="drop", items=GROWN.film.unique(), wgts="time"
+    )
     check_cold_ids_are_unknown(listed)
 
 
@@ -200,8 +204,8 @@ def test_cold_ids_can_be_kept_and_features_make_them_known():
 
 def test_evaluation_loaders_of_your_own_leave_out_cold_users():
     valid = Interactions.from_df(GROWN).split_by(GROWN.late)[1]
-    with pytest.warns(UserWarning, match=r"2 user\(s\)"):
-        assert FullEvalDL(valid).n == 40
+    with pytest.raises(ValueError, match=r"2 user\(s\)"):
+        FullEvalDL(valid)
     assert SampledEvalDL(valid, n_neg=3, cold="drop").n == 40 and FullEvalDL(valid, cold="keep").n == 42
     with pytest.raises(ValueError, match="None of the 1 held-out user"):
         FullEvalDL(Interactions.from_df(GROWN).split_by(GROWN.user == "new")[1])

@@ -29,13 +29,15 @@ class Waits(Callback):
 @pytest.mark.parametrize(
     "factory, model, kwargs",
     [
-        (HistoryDataLoaders, None, {}),
+        (HistoryDataLoaders, "transformer", {}),
         (HistoryDataLoaders, "gru", {"n_neg": 3, "val_n_neg": 3, "item_features": FEATURES["item_features"]}),
         (RankingDataLoaders, None, {"n_candidates": 3, **FEATURES}),
     ],
 )
 def test_a_recommender_works_there_and_its_export_gives_the_same_on_the_host(gpu, factory, model, kwargs):
-    learn = quiet(ranking_learner(factory.from_df(tastes(), time_col="time", **kwargs), model, n_factors=4))
+    learn = quiet(
+        ranking_learner(factory.from_df(tastes(), time_col="time", export_seen=True, **kwargs), model, n_factors=4)
+    )
     learn.fit(1, cbs=[OnlyOnTheDevice(), waits := Waits(gpu)])
     assert factory is RankingDataLoaders or not waits.found
     assert len(learn.show_results(max_n=2, show=False)) == len(learn.dls.show_batch(max_n=2, show=False)) == 2
