@@ -33,10 +33,12 @@ from ..tfms.augment import as_padded
 # %% auto #0
 __all__ = ['MelSpec', 'WaveTransform', 'AddNoise', 'MixBackground', 'Gain', 'TimeShift']
 
-# %% ../../nbs/audio/transforms.ipynb #110f2cf1
+# %% ../../nbs/audio/transforms.ipynb #64164376
 Lens = TypeVar("Lens", Tensor, NDArray)
 _MIN_POWER = 1e-10  # Silence is -100 dB
 _CPU_ELEMENTS = 2**17  # Transforming this many at a time keeps them in the CPU's cache
+_MAX_FFT = 2**16
+_GROUP = 32  # Filters that are applied at a time
 _LOG_STEP = np.log(6.4) / 27  # Slaney's scale is linear up to 1 kHz, which is mel 15, and logarithmic above
 
 
@@ -50,29 +52,28 @@ def _band_edges(n_mels: int, f_min: float, f_max: float) -> NDArray:
     return np.where(mels < 15, mels / 0.015, 1000 * np.exp((mels - 15) * _LOG_STEP))
 
 
-def _warn_of_empty_bands(sr: int, n_fft: int, edges: NDArray) -> None:
-    def empty(n_fft: int) -> int:
-        places = edges * n_fft / sr
-        return int((np.floor(places[:-2]) + 1 >= places[2:]).sum())
-
-    if count := empty(n_fft):
-        enough = next(2**power for power in itertools.count(n_fft.bit_length()) if not empty(2**power))
-        warnings.warn(
-            f"{count} of the {len(edges) - 2} mel bands fall between two frequency bins at `n_fft={n_fft}`, and are "
-            f"always empty. Pass `n_fft={enough}`, or fewer `n_mels`.",
-            stacklevel=4,
-        )
+def _empty_bands(sr: int, n_fft: int, edges: NDArray) -> int:
+    places = edges * n_fft / sr
+    return int((np.floor(places[:-2]) + 1 >= places[2:]).sum())
 
 
-@lru_cache(16)
-def _weights(
-    sr: int, n_fft: int, n_mels: int, f_min: float, f_max: float, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def _weights(sr: int, n_fft: int, n_mels: int, f_min: float, f_max: float) -> tuple[NDArray, NDArray]:
     "The window, and the filters `(n_mels, bins)`."
     edges, bins = _band_edges(n_mels, f_min, f_max), np.fft.rfftfreq(n_fft, 1 / sr)
     filters = [np.interp(bins, edges[at : at + 3], [0, 2 / (edges[at + 2] - edges[at]), 0]) for at in range(n_mels)]
-    with torch.inference_mode(False):
-        return torch.hann_window(n_fft, device=device), torch.from_numpy(np.array(filters, np.float32)).to(device)
+    return np.sin(np.pi * np.arange(n_fft) / n_fft) ** 2, np.array(filters, np.float32)
+
+
+@lru_cache(16)
+@torch.inference_mode(False)
+def _banded_weights(device: torch.device, *settings: Any) -> tuple[Tensor, list[tuple[slice, slice, Tensor]]]:
+    "The window, and groups of filters, each with its bands and the bins that it covers."
+    (window, filters), groups = _weights(*settings), []
+    for bands in (slice(at, at + _GROUP) for at in range(0, len(filters), _GROUP)):
+        used = np.flatnonzero(filters[bands].any(0))
+        bins = slice(used.min(initial=len(window)), used.max(initial=0) + 1)
+        groups.append((bands, bins, torch.tensor(filters[bands, bins], device=device)))
+    return torch.tensor(window, dtype=torch.float64 if device.type == "cpu" else torch.float32, device=device), groups
 
 
 def _decibels(spec: MelSpec, x: Tensor) -> Tensor:
@@ -80,17 +81,27 @@ def _decibels(spec: MelSpec, x: Tensor) -> Tensor:
     out = x.new_empty(*x.shape[:-1], spec.n_mels, frames)
     if not out.numel():
         return out
-    window, filters = _weights(spec.sr, spec.n_fft, spec.n_mels, spec.f_min, spec.f_max, x.device)
+    window, groups = _banded_weights(x.device, spec.sr, spec.n_fft, spec.n_mels, spec.f_min, spec.f_max)
     x = F.pad(x, (0, spec.n_fft - x.shape[-1])) if x.shape[-1] < spec.n_fft else x
-    cut = x.reshape(-1, x.shape[-1]).unfold(1, spec.n_fft, spec.hop_length)
+    cut = x.reshape(-1, x.shape[-1]).to(window.dtype).unfold(1, spec.n_fft, spec.hop_length)
     step = max((_CPU_ELEMENTS if x.is_cpu else 2**26) // spec.n_fft, 1)
     rows, flat = max(step // frames, 1), out.view(-1, spec.n_mels, frames)
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        for row in range(0, len(cut), rows):
-            for at in range(0, frames, step):
-                squares = torch.view_as_real(torch.fft.rfft(cut[row : row + rows, at : at + step] * window)) ** 2
-                flat[row : row + rows, :, at : at + step] = filters @ (squares[..., 0] + squares[..., 1]).mT
+        for row, at in itertools.product(range(0, len(cut), rows), range(0, frames, step)):
+            squares = torch.view_as_real(torch.fft.rfft(cut[row : row + rows, at : at + step] * window)).float() ** 2
+            power = (squares[..., 0] + squares[..., 1]).mT
+            for bands, bins, filters in groups:
+                flat[row : row + rows, bands, at : at + step] = filters @ power[:, bins]
     return out.clamp_(min=_MIN_POWER).log10_().mul_(10)
+
+
+def _traced_decibels(spec: MelSpec, x: Tensor) -> Tensor:
+    window, filters = _weights(spec.sr, spec.n_fft, spec.n_mels, spec.f_min, spec.f_max)
+    fourier = np.fft.rfft(np.diag(window)).T
+    kernels = torch.from_numpy(np.concatenate([fourier.real, fourier.imag]).astype(np.float32)).to(x.device)
+    real, imag = F.conv1d(x.reshape(-1, 1, x.shape[-1]), kernels[:, None], stride=spec.hop_length).chunk(2, 1)
+    power = torch.from_numpy(filters).to(x.device) @ (real * real + imag * imag)
+    return 10 * power.clamp(min=_MIN_POWER).log10().reshape(*x.shape[:-1], spec.n_mels, -1)
 
 
 def _frames(spec: MelSpec, lens: Lens) -> Lens:
@@ -112,10 +123,14 @@ def _resized(mel: Tensor, size: tuple[int, int] | None) -> Tensor:
     return images.reshape(*mel.shape[:-2], *size)
 
 
+def _tensors(sample: object) -> list:
+    return [field.data if isinstance(field, Padded) else field for field in fields_of(sample)]
+
+
 def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack([row.roll(shift, -1) for row, shift in zip(x, shifts.tolist())])
 
-# %% ../../nbs/audio/transforms.ipynb #95f6e904
+# %% ../../nbs/audio/transforms.ipynb #af3f882b
 class MelSpec(NeedsLens, Transform):
     "Turn waveforms `(..., time)` into mel spectrograms `(..., n_mels, frames)`, in dB."
 
@@ -125,7 +140,7 @@ class MelSpec(NeedsLens, Transform):
         self,
         sr: int,  # The rate of the waveforms
         *,
-        n_fft: int = 512,  # Samples in a frame
+        n_fft: int | None = None,  # Samples in a frame; `None` is 512, doubled until no band is empty
         hop_length: int = 256,  # Samples from one frame to the next
         n_mels: int = 128,  # Bands
         top_db: float | None = 80,  # Raise values to this far below the waveform's own peak; `None` for no floor
@@ -133,7 +148,8 @@ class MelSpec(NeedsLens, Transform):
         f_max: float | None = None,  # The highest; `None` is half of `sr`
         size: tuple[int, int] | None = None,  # Resize each spectrogram to `(bands, frames)`
     ):
-        for name, value in {"sr": sr, "n_fft": n_fft, "hop_length": hop_length, "n_mels": n_mels}.items():
+        counts = {"sr": sr, "n_fft": 512 if n_fft is None else n_fft, "hop_length": hop_length, "n_mels": n_mels}
+        for name, value in counts.items():
             check_count(name, value)
         f_max = sr / 2 if f_max is None else f_max
         if not 0 <= f_min < f_max <= sr / 2:
@@ -144,9 +160,15 @@ class MelSpec(NeedsLens, Transform):
             size = (size, size) if isinstance(size, int) else (size[0], size[1])
             for side in size:
                 check_count("size", side)
-        self.sr, self.n_fft, self.hop_length, self.n_mels = int(sr), int(n_fft), int(hop_length), int(n_mels)
+        edges = _band_edges(n_mels, f_min, f_max)
+        enough = next(2**power for power in itertools.count(9) if not _empty_bands(sr, 2**power, edges))
+        if n_fft is None and enough > _MAX_FFT:
+            raise ValueError(f"So many bands in that range need frames of {enough} samples. Pass fewer `n_mels`.")
+        if n_fft is not None and (empty := _empty_bands(sr, n_fft, edges)):
+            problem = f"{empty} of the {n_mels} mel bands fall between two frequency bins at `n_fft={n_fft}`"
+            warnings.warn(f"{problem}, and are always empty. Pass `n_fft={enough}`, or fewer `n_mels`.", stacklevel=3)
+        self.sr, self.n_fft, self.hop_length, self.n_mels = int(sr), int(n_fft or enough), int(hop_length), int(n_mels)
         self.top_db, self.f_min, self.f_max, self.size = top_db, f_min, f_max, size
-        _warn_of_empty_bands(self.sr, self.n_fft, _band_edges(self.n_mels, f_min, f_max))
 
     def out_lens(self, lens: Any) -> Any:
         "The frames that waveforms of these lengths give."
@@ -156,8 +178,10 @@ class MelSpec(NeedsLens, Transform):
     def __call__(self, x: Any, split_idx: int | None = None) -> Any:
         if self.split_idx not in (None, split_idx):
             return x
-        fields = list(fields_of(x))
-        data = [field.data if isinstance(field, Padded) else field for field in fields]
+        if isinstance(x, Tensor) and (torch.compiler.is_exporting() or torch.jit.is_tracing()):
+            mel = _traced_decibels(self, x)
+            return _resized(_floored(mel, mel, self.top_db), self.size)
+        fields, data = list(fields_of(x)), _tensors(x)
         audio = [at for at, one in enumerate(data) if isinstance(one, TensorAudio)]
         seqs = [at for at, one in enumerate(data) if isinstance(one, TensorSeq) and not isinstance(one, TensorSteps)]
         for at in audio or seqs or [0]:
@@ -170,8 +194,8 @@ class MelSpec(NeedsLens, Transform):
             self._check_rate(getattr(source, "sr", None))
 
     def decode(self, x: Any, split_idx: int | None = None) -> Any:
-        for field in fields_of(x):
-            if isinstance(mel := field.data if isinstance(field, Padded) else field, TensorMel):
+        for mel in _tensors(x):
+            if isinstance(mel, TensorMel):
                 mel.spec = self
         return x
 
@@ -239,21 +263,16 @@ class MelSpec(NeedsLens, Transform):
     def __repr__(self) -> str:
         return self.name
 
-# %% ../../nbs/audio/transforms.ipynb #e12cc4d5
+# %% ../../nbs/audio/transforms.ipynb #a3aeafcf
 Range = float | Sequence[float]
 _MAX_DB = 200
 
 
 def _decibel_range(name: str, value: Range) -> tuple[float, float]:
     bounds = tuple(value) if isinstance(value, Iterable) else (value, value)
-    if (
-        len(bounds) != 2
-        or not all(isinstance(one, Real) and abs(one) <= _MAX_DB for one in bounds)
-        or bounds[0] > bounds[1]
-    ):
-        raise ValueError(
-            f"`{name}` is in decibels: a number, or a range with the lower end first. It cannot be {value!r}."
-        )
+    are_numbers = len(bounds) == 2 and all(isinstance(one, Real) and abs(one) <= _MAX_DB for one in bounds)
+    if not are_numbers or bounds[0] > bounds[1]:
+        raise ValueError(f"`{name}` is in decibels: a number, or a range `(low, high)`. It cannot be {value!r}.")
     return float(bounds[0]), float(bounds[1])
 
 
@@ -263,7 +282,7 @@ def _mixed(x: Tensor, noise: Tensor, snr_db: float) -> Tensor:
     scale = (x.square().mean() / noise.square().mean()).sqrt() * 10 ** (-snr_db / 20)
     return x + noise * scale.nan_to_num(0, posinf=0)
 
-# %% ../../nbs/audio/transforms.ipynb #a2fa2d93
+# %% ../../nbs/audio/transforms.ipynb #b0c5727e
 class WaveTransform(NeedsLens, Transform):
     "The base of random changes to a waveform that keep its length. Override `change`."
 
@@ -288,8 +307,7 @@ class WaveTransform(NeedsLens, Transform):
     def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
         if self.split_idx not in (None, split_idx):
             return sample
-        fields = list(fields_of(sample))
-        data = [field.data if isinstance(field, Padded) else field for field in fields]
+        fields, data = list(fields_of(sample)), _tensors(sample)
         places = [at for at, one in enumerate(data) if isinstance(one, TensorAudio)]
         if not places and any(isinstance(one, TensorMel) for one in data):
             if self.runs_early is False:
@@ -351,7 +369,7 @@ class AddNoise(WaveTransform):
         snr_db = rng.uniform(*self.snr_db)
         return _mixed(x, torch.from_numpy(rng.standard_normal(tuple(x.shape), np.float32)), snr_db)
 
-# %% ../../nbs/audio/transforms.ipynb #5a361854
+# %% ../../nbs/audio/transforms.ipynb #bd6a920e
 class MixBackground(WaveTransform):
     "Add a random stretch of one of your recordings of wind, rain, traffic or the like. A short one is looped."
 
@@ -364,7 +382,7 @@ class MixBackground(WaveTransform):
     ):
         super().__init__(p)
         self.snr_db = _decibel_range("snr_db", snr_db)
-        self.headers = survey(as_paths(files), "skip", verify=False)[0]
+        self.headers = survey(as_paths(files), None, verify=False)[0]
         self.files: list[FilePath] = list(self.headers)
         if not self.files:
             raise ValueError(f"There is no usable background recording in {files!r:.200}. Check the paths.")
@@ -404,7 +422,7 @@ class Gain(WaveTransform):
     def change(self, x: Tensor, sr: int | None, rng: np.random.Generator) -> Tensor:
         return x * 10 ** (rng.uniform(*self.db) / 20)
 
-# %% ../../nbs/audio/transforms.ipynb #a6ab7c59
+# %% ../../nbs/audio/transforms.ipynb #cf301e5c
 class TimeShift(WaveTransform):
     "Move each item earlier or later. What leaves at one end comes back at the other, so its labels stay true."
 
@@ -424,9 +442,7 @@ class TimeShift(WaveTransform):
         return f"TimeShift({self.max_secs}, p={self.p})"
 
     def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
-        if any(
-            isinstance(field.data if isinstance(field, Padded) else field, TensorSteps) for field in fields_of(sample)
-        ):
+        if any(isinstance(one, TensorSteps) for one in _tensors(sample)):
             raise ValueError("`TimeShift` would put a transcript or per-step targets out of step. Use `TimeStretch`.")
         return super().__call__(sample, split_idx)
 

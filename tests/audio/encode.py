@@ -8,14 +8,14 @@ import numpy as np
 RECORDINGS = sorted((Path(__file__).parent / "recordings").iterdir())
 
 
-def encode(path, samples, sr, codec, container=None, muxer=None, **options):
+def encode(path, samples, sr, codec, container=None, muxer=None, start=0, **options):
     (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
     samples = np.ascontiguousarray(np.atleast_2d(samples), np.float32)
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
     with av.open(f"file:{path}", "w", container, container_options=muxer) as out:
         stream = out.add_stream(codec, sr, options, layout=layout)
         frame = av.AudioFrame.from_ndarray(samples, "fltp", layout)
-        frame.sample_rate, frame.pts = sr, 0
+        frame.sample_rate, frame.pts = sr, start
         out.mux([*stream.encode(frame), *stream.encode(None)])
     return path
 

@@ -12,6 +12,7 @@ from fasttransform import Transform
 from fastai_varlen.all import (
     AddNoise,
     AudioBlock,
+    AudioFileError,
     Gain,
     MixBackground,
     SeqNormalize,
@@ -154,20 +155,20 @@ def test_levels_and_channels_of_windows(cache, workers):
     for name, gain in (("a", 1), ("b", 0.01), ("c", 0.5)):
         write(f"one/{name}.wav", gain * np.stack([loud_then_soft, -loud_then_soft], 1), subtype="FLOAT")
     settings = {"spec": None, "hop_secs": 1, "cache": cache, "num_workers": workers, **ALL_TRAIN}
-    with pytest.warns(UserWarning, match="opposite phase") as warned:
-        assert not in_order(bird_dls("one", **settings).train).any()
+    with pytest.raises(AudioFileError, match="opposite phase.*channel=0"):
+        bird_dls("one", **settings)
     x = in_order(bird_dls("one", channel=0, level_db=-20, **settings).train)
     np.testing.assert_allclose(x.std((1, 2)), [0.1407, 0.01407] * 3, rtol=1e-3)
-    assert len(warned) == 1 and torch.equal(in_order(bird_dls("one", channel=1, level_db=-20, **settings).train), -x)
+    assert torch.equal(in_order(bird_dls("one", channel=1, level_db=-20, **settings).train), -x)
 
 
 def test_levels_and_channels_of_clips():
     for at, gain in enumerate((1, 0.01, 0.1)):
         write(f"one/a/{at}.wav", gain * np.stack([tone(500, 1), -tone(500, 1)], 1), subtype="FLOAT")
-    with pytest.warns(UserWarning, match="opposite phase") as warned:
-        assert not in_order(whole_dls("one", AudioBlock()).train).any()
+    with pytest.raises(AudioFileError, match="opposite phase.*channel=0"):
+        whole_dls("one", AudioBlock())
     dl = whole_dls("one", AudioBlock(channel=0, level_db=-20)).train
-    assert len(warned) == 1 and np.allclose(in_order(dl).std((1, 2)), 0.1, rtol=1e-3)
+    assert np.allclose(in_order(dl).std((1, 2)), 0.1, rtol=1e-3)
     with pytest.raises(ValueError, match="no `channel=2`"):
         DataBlock((AudioBlock(channel=2), CategoryBlock), get_y=parent_label).dataloaders(get_audio_files("one"))
 

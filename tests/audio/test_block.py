@@ -42,11 +42,10 @@ def test_lengths_are_exact_in_every_format_and_rate_and_come_from_headers(spec, 
         assert dl.lens.tolist() == [x.shape[-1] for x, _ in dl.dataset]
 
 
-def test_without_a_rate_mixed_files_take_the_commonest():
-    write(birds() / "low/fast.wav", tone(500, 1, 16_000), 16_000)
-    with pytest.warns(UserWarning, match="all become 8000 Hz"):
-        dls = whole_dls("birds", AudioBlock())
-    assert dls.test_dl(["birds/low/fast.wav"]).one_batch()[0].shape == (1, 1, 8000)
+def test_without_a_rate_mixed_files_take_the_highest():
+    write(birds() / "low/bat.wav", tone(12_000, 1, 48_000), 48_000)
+    (x,) = whole_dls("birds", AudioBlock()).test_dl(["birds/low/bat.wav"]).one_batch()
+    assert torch.fft.rfft(x).abs().argmax() == 12_000
 
 
 @pytest.mark.parametrize("cache", [False, True])

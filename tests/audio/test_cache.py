@@ -83,7 +83,7 @@ def test_entries_depend_on_every_setting_and_the_format(monkeypatch):
     variants = [{}, {"secs": 0.9}, {"hop_secs": 0.4}, {"tail": "shift"}, {"fill": "repeat"}, {"spec": other_spec}]
     for kwargs in [*variants, {"spec": None}, {"spec": None, "sr": 4000}]:
         assert torch.equal(in_order(train_dl(cache="cache", **kwargs)), in_order(train_dl(**kwargs)))
-    monkeypatch.setattr(cache_module, "CACHE_FORMAT", 2)
+    monkeypatch.setattr(cache_module, "CACHE_FORMAT", 0)
     in_order(train_dl(cache="cache"))
     assert len(entries()) == 9
 

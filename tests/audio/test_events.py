@@ -1,5 +1,4 @@
 import io
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,16 +14,13 @@ from fastai_varlen.all import (
     detect_events,
     predict_recordings,
     read_audio,
-    read_events,
     seq_learner,
     show_scores,
-    write_events,
 )
 from tests.audio.sounds import SPEC, SR, FirstSample, bird_dls, birds, chirp, ramp, tone, write
 from tests.toys import itself, quiet, toy_learner
 
 SPANS = {"start_col": "start_secs", "end_col": "end_secs"}
-ODD_LABELS = ["007", "NA", "=1+1", "-2", "@home", '"owl', "+a", "it's", "$x^$", "Grünspecht, 鶯"]
 
 
 def scores(hop=1, secs=1, path="a.wav", **classes):
@@ -42,18 +38,20 @@ def test_a_few_more_samples_hardly_move_a_files_score(agg, hop_secs):
     learn = toy_learner(bird_dls(birds(secs=(1, 1, 1)), spec=None, hop_secs=hop_secs), FirstSample())
     samples = np.repeat([0.87, 0.05], [SR // 2 if hop_secs < 1 else SR, SR])
     files = [write(f"{n}.wav", samples[:n]) for n in (SR, SR + 5)]
-    table = predict_recordings(learn, files, agg=agg, act=itself)
+    table = predict_recordings(learn, files, agg=agg, act=itself, min_tail_secs=0)
     np.testing.assert_allclose(table[["high", "low"]], [[0.87, 0.13]] * 2, atol=0.002)
-    assert predict_recordings(learn, files[1], act=itself, weighted=False).high[0] == pytest.approx(0.46, abs=1e-3)
+    unweighted = predict_recordings(learn, files[1], act=itself, weighted=False, min_tail_secs=0)
+    assert unweighted.high[0] == pytest.approx(0.46, abs=1e-3)
 
 
-def test_a_minimum_tail_gives_nearly_equal_files_equal_rows():
-    files = [ramp(f"minute/{n}.wav", n, sr=1000) for n in (59_997, 60_003)]
-    assert [len(audio_windows(file, 5, 5)) for file in files] == [12, 13]
-    assert len(audio_windows(files, 5, 5, min_tail_secs=0.5)) == 24
-    dls = WindowDataLoaders.from_folder("minute", hop_secs=5, min_tail_secs=0.5, valid_pct=0)
+@pytest.mark.parametrize("tail", ["pad", "shift", "all"])
+def test_a_recorder_that_runs_20_ms_over_adds_no_window(tail):
+    files = [ramp(f"minute/{n}.wav", n, sr=1000) for n in (59_980, 60_020)]
+    assert audio_windows(files, 5, 5, tail=tail).groupby("path", observed=True).size().tolist() == [12, 12]
+    dls = WindowDataLoaders.from_folder("minute", hop_secs=5, tail=tail, valid_pct=0)
     learn = toy_learner(dls, FirstSample())
-    assert [len(predict_recordings(learn, files, agg=None, min_tail_secs=tail)) for tail in (None, 0)] == [24, 25]
+    assert [len(predict_recordings(learn, files, agg=None, min_tail_secs=secs)) for secs in (None, 0)] == [24, 25]
+    assert dls.train.n == 24
 
 
 def test_a_multi_label_prediction_is_the_labels_over_the_threshold():
@@ -120,47 +118,6 @@ def test_a_sliver_of_audio_starts_no_event_and_mistakes_are_refused():
             detect_events(table, **wrong)
     with pytest.raises(ValueError, match="agg=None"):
         detect_events(aggregate_windows(table))
-
-
-@pytest.mark.parametrize("format", ["raven", "audacity"])
-def test_written_events_come_back_as_training_labels(format):
-    files = [ramp("x/a.wav", 1000), ramp("y/a.wav", 1000)]
-    events = scores(label=ODD_LABELS, path=[files[at // 5] for at in range(10)], score=0.5)
-    written = write_events(events, "all.txt" if format == "raven" else "tracks/", format)
-    cells = [cell for file in written for line in file.read_text("utf-8").splitlines() for cell in line.split("\t")]
-    assert not any(cell.startswith(("=", "@", '"')) for cell in cells)
-    back = pd.concat(map(read_events, written, files if format == "audacity" else [None]))
-    assert back.label.tolist() == ODD_LABELS and back.end_secs.tolist() == events.end_secs.tolist()
-    dls = WindowDataLoaders.from_df(back, secs=1, hop_secs=1, valid_pct=0, keep_unlabelled=False, **SPANS)
-    assert [
-        (path.parent.name, start, *label) for path, start, label in dls.items[["path", "start_secs", "label"]].values
-    ] == [("xy"[at // 5], at, label) for at, label in enumerate(ODD_LABELS)]
-
-
-def test_a_raven_table_also_comes_back_through_pandas():
-    events = scores(label=["=1+1", "two\tcells\nand lines", '"owl'], path=ramp("a.wav", 300), score=0.25)
-    table = pd.read_csv(*write_events(events, "a.txt"), sep="\t")
-    assert table.iloc[1, :7].tolist() == [2, "Spectrogram 1", 1, 1, 2, 0, 50] and set(table.Score) == {0.25}
-    columns = {
-        "fn_col": "Begin Path",
-        "label_col": "Annotation",
-        "start_col": "Begin Time (s)",
-        "end_col": "End Time (s)",
-    }
-    assert WindowDataLoaders.from_df(table, valid_pct=0, **columns).vocab == ['"owl', "=1+1", "two cells and lines"]
-
-
-def test_tables_as_the_programs_save_them_and_empty_ones():
-    header = "Selection\tView\tBegin Time (s)\tEnd Time (s)\tBegin File\tFile Offset (s)\tSpecies\r\n"
-    views = "".join(f"1\t{view}\t61,5\t62,5\tb.wav\t1,5\towl\r\n" for view in ("Waveform 1", "Spectrogram 1"))
-    Path("raven.txt").write_bytes((header + views).encode("utf-8-sig"))
-    Path("b.wav.txt").write_text("1.5\t2.5\towl\n\\\t100\t900\n\n")
-    for file in ("raven.txt", "b.wav.txt"):
-        assert read_events(file).iloc[:, :4].to_numpy().tolist() == [["b.wav", "owl", 1.5, 2.5]]
-    two = scores(label=["a", "b"], path=["a.wav", "b.wav"])
-    assert [len(read_events(*write_events(two[:0], "none.txt", way))) for way in ("raven", "audacity")] == [0, 0]
-    with pytest.raises(ValueError, match="folder"):
-        write_events(two, "both.txt", "audacity")
 
 
 def test_scores_are_drawn_over_the_spectrogram_with_the_true_spans():

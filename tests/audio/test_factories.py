@@ -49,10 +49,10 @@ def targets(dl):
 def test_a_class_of_phone_memos_is_read_and_any_other_file_is_named(factory):
     for at in range(2):
         write(f"top/low/{at}.wav", tone(500, 1)), encode(f"top/high/{at}.m4a", tone(2500, 1), SR, "aac")
-    strays = [Path("top/high/notes.txt"), Path("top/other/a.dss")]
-    for stray in (*strays, Path("top/export.pkl")):
+    strays = [Path("top/other/a.dss")]
+    for stray in (*strays, Path("top/export.pkl"), Path("top/README.md"), Path("top/high/notes.txt")):
         stray.parent.mkdir(exist_ok=True), stray.write_text("?")
-    with pytest.warns(UserWarning, match="(?s)notes.txt.*a.dss") as warned:
+    with pytest.warns(UserWarning, match="(?s)1 file.*a.dss") as warned:
         dls = factory.from_folder("top", valid_pct=0)
     assert (dls.vocab, dls.train.n, list(dls.skipped), len(warned)) == (["high", "low"], 4, strays, 1)
 
@@ -95,7 +95,7 @@ def test_clips_split_by_group_and_take_a_budget_in_seconds():
     assert sum(len(set(dl.items.group)) for dl in dls.loaders) == 5 and dls.test.n == 2
     assert 3 < max(len(x) * x.shape[-1] for x, _ in dls.train) * SPEC.frame_secs <= 5
     assert dls.test_dl("birds/low").n == 5 and targets(dls.test_dl(dls.test.items, with_labels=True)) == [0, 1]
-    with pytest.raises(TypeError, match="WindowDataLoaders"):
+    with pytest.raises(TypeError, match="`secs`"):
         AudioDataLoaders.from_folder("birds", secs=5)
 
 
@@ -145,25 +145,6 @@ def test_a_column_for_each_class_soft_or_hard(factory):
     assert targets(load(factory, dicts).train) == [[0.75, 0], [0, 1]]
 
 
-@pytest.mark.parametrize(
-    "csv, kwargs, message",
-    [
-        ("f,y,fold\na.wav,owl,0\nb.wav,owl,4\n", {"valid_col": "fold"}, "Column 'fold' holds 4.*folds"),
-        ("f,y,held\na.wav,owl,0\nb.wav,owl,\n", {"valid_col": "held"}, "Column 'held'.*row 1"),
-        ("f,y,k\na.wav,owl,1\nb.wav,owl,2\n", {"fold_col": "k"}, r"'k' has no `fold=0`.*\[1, 2\]"),
-        ("f,y,k\na.wav,owl,0\na.wav,owl,2\n", {"fold_col": "k"}, "'k' puts row 1.*another set"),
-        ("f,y,k\na.wav,owl,0\n", {"fold_col": "k", "valid_col": "k"}, "Pass only one"),
-        ("f,y,z\na.wav,owl,bat\n", {"label_col": ["y", "z"], "label_wgts": [1]}, "as many `label_wgts`"),
-        ("f,y,z\na.wav,owl,bat\n", {"label_col": ["y", "z"], "label_wgts": [1, 3]}, "'z'.*0 to 1"),
-        ("f,y,z\na.wav,2.5,\n", {"label_col": ["y", "z"]}, "'z' holds nan"),
-    ],
-)
-@both
-def test_what_could_be_misread_is_refused(factory, csv, kwargs, message):
-    with pytest.raises(ValueError, match=message):
-        load(factory, csv, **kwargs)
-
-
 def test_a_column_that_differs_between_spans_follows_them():
     csv = "f,y,from,to,site,sure\na.wav,owl,0,2,x,0.9\na.wav,wren,1,2,x,0.4\n"
     items = load(WindowDataLoaders, csv, secs=1, hop_secs=1, **SPANS).train.items
@@ -171,11 +152,22 @@ def test_a_column_that_differs_between_spans_follows_them():
     assert load(WindowDataLoaders, csv, secs=1, start_col="from").train.items.sure.tolist() == [0.9, 0.4]
 
 
-def test_spans_past_the_end_of_many_files_draw_one_warning():
-    table = pd.DataFrame({"f": [f"{at}.wav" for at in range(60)], "y": "owl", "from": 7, "to": 8})
-    with pytest.warns(UserWarning, match="(?s)60 file.*7-8 s of 0.wav.*50 more") as warned:
-        load(WindowDataLoaders, table, **SPANS)
-    assert len(warned) == 1
+@both
+def test_folders_named_after_the_sets_are_the_split(factory):
+    def sets(**kwargs):
+        dls = factory.from_folder("top", **kwargs)
+        assert dls.vocab == ["high", "low"]
+        return [sorted(path.parts[1] for path in dl.items.path) for dl in dls.loaders]
+
+    birds("top/train", secs=[0.1] * 5), birds("top/Test", secs=[0.1]), write("top/Test/unknown.wav", tone(9, 0.1))
+    assert sets() == [["train"] * 8, ["train"] * 2, ["Test"] * 2] == sets(n_folds=5, fold=1)
+    birds("top/val", secs=[0.1])
+    assert sets() == [["train"] * 10, ["val"] * 2, ["Test"] * 2]
+    with pytest.raises(ValueError, match="valid_pct"):
+        sets(valid_pct=0.5)
+    for name in ("train", "bus"):
+        write(f"vehicles/{name}/a.wav", tone(9, 0.1))
+    assert factory.from_folder("vehicles", valid_pct=0).vocab == ["bus", "train"]
 
 
 @both

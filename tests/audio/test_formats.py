@@ -80,6 +80,29 @@ def test_joined_files_are_read_to_the_end(suffix):
     assert [np.abs(np.fft.rfft(whole[at * SR :][:SR])).argmax() for at in (2, 6, 11)] == [500, 2000, 500]
 
 
+@pytest.mark.parametrize("suffix", ["flac", "aiff", "rf64", "caf", "au"])
+def test_joined_lossless_files_are_refused(suffix):
+    long, short = write(f"long.{suffix}", chirp(60)), write(f"short.{suffix}", chirp(1))
+    assert read_header(long).frames == 60 * SR
+    for at, parts in enumerate([(long, long), (long, short), (short, long), (long, short, long)]):
+        with pytest.raises(AudioFileError, match="joins several"):
+            read_header(join(f"{at}.{suffix}", *parts))
+
+
+@pytest.mark.parametrize("name, codec", [("a.opus", "libopus"), ("a.ogg", "vorbis")])
+def test_a_stream_whose_timestamps_start_late_is_read_whole(name, codec):
+    samples, options = [chirp(2.01, 48_000)] * 2, {"strict": "-2"}
+    late = assert_parts_are_slices(encode(name, samples, 48_000, codec, start=240_000, **options), n=3)
+    usual = read_audio(encode(f"usual{name}", samples, 48_000, codec, **options), mono=False)
+    np.testing.assert_allclose(late, usual, atol=1e-6)
+
+
+@pytest.mark.parametrize("suffix", ["wav", "aiff", "flac"])
+def test_a_tag_in_front_is_passed_over(suffix):
+    bare, tag = write(f"a.{suffix}", chirp(1)), b"ID3\3\0\0\0\0\1\0" + bytes(128)
+    assert np.array_equal(assert_parts_are_slices(join(f"b.{suffix}", tag, tag, bare)), read_audio(bare))
+
+
 def test_joined_mp3s_may_differ_in_cover_art_and_channels_but_not_in_rate():
     covered = next(path for path in RECORDINGS if "cover" in path.name)
     stereo = write("stereo.mp3", np.stack([tone(500, 1, 44_100)] * 2, 1), 44_100)
@@ -169,11 +192,14 @@ def test_packets_are_counted_once_also_for_a_spawned_worker(monkeypatch):
     assert read_header(path) == header and read_audio(path, start=5 * SR).shape == (1, SR)
 
 
-def test_channels_in_opposite_phase_draw_a_warning_and_one_can_be_picked():
-    left = tone(440, 1)
+@pytest.mark.parametrize("amplitude", [0.5, 1e-4])
+def test_channels_that_cancel_are_refused_and_one_can_be_picked(amplitude):
+    left = tone(440, 1, amplitude=amplitude)
+    moment = write("b.wav", np.stack([np.tile(left, 3), np.concatenate([left, -left, left])], 1), subtype="FLOAT")
+    assert not read_audio(moment, start=SR, frames=SR).any()
     path = write("a.wav", np.stack([left, -0.9 * left], 1), subtype="FLOAT")
-    with pytest.warns(UserWarning, match="a.wav are in opposite phase.*channel=0"):
-        read_audio(path)
+    with pytest.raises(AudioFileError, match="a.wav.*opposite phase.*channel=0"):
+        read_audio(path, start=99, frames=999)
     np.testing.assert_allclose(read_audio(path, channel=1)[0], -0.9 * left)
     with pytest.raises(ValueError, match="a.wav has 2 channel"):
         read_audio(path, channel=2)

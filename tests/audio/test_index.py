@@ -21,7 +21,7 @@ from tests.audio.sounds import SR, chirp, claim, cut_off, ramp, tone, write
     ],
 )
 def test_tails(n, tail, starts):
-    windows = audio_windows([ramp("a.wav", n)], tail=tail)
+    windows = audio_windows([ramp("a.wav", n)], tail=tail, min_tail_secs=0)
     assert list(windows) == ["path", "start", "frames", "start_secs", "end_secs"]
     assert windows.start.tolist() == starts and windows.frames.tolist() == [min(500, n - at) for at in starts]
     assert windows.end_secs.tolist() == [min(at + 500, n) / 100 for at in starts]
@@ -36,7 +36,7 @@ def test_any_grid_stays_inside_its_files_and_pad_is_the_fewest_that_cover():
     files, rng = {ramp(f"{n}.wav", n): n for n in (1, 2, 17, 40, 41)}, np.random.default_rng(0)
     for width, hop in rng.integers(1, 25, (12, 2)):
         for tail in ("pad", "all", "shift", "drop"):
-            windows = audio_windows(files, width / 100, hop / 100, tail=tail)
+            windows = audio_windows(files, width / 100, hop / 100, tail=tail, min_tail_secs=0)
             for path, n in files.items():
                 starts, frames = windows.loc[windows.path == path, ["start", "frames"]].to_numpy().T
                 assert starts[0] == 0 and (np.diff(starts) > 0).all() and (frames > 0).all()
@@ -69,10 +69,10 @@ def test_bad_files_are_all_named_at_once_and_cost_no_others():
     bad = ["junk.ogg", "nothing.mp3", "gone.wav", write("silent.wav", []), claim(write("liar.flac", chirp(1)), 2**35)]
     files, names = [*bad[:2], ramp("good.wav", 700), *bad[2:]], "(?s)" + ".*".join(map(str, bad))
     with pytest.warns(UserWarning, match=names) as warned:
-        assert audio_windows(files).path.tolist() == [Path("good.wav")] * 2
+        assert audio_windows(files, on_error="skip").path.tolist() == [Path("good.wav")] * 2
     assert len(warned) == 1
     with pytest.raises(AudioFileError, match=names):
-        audio_windows(files, on_error="raise")
+        audio_windows(files)
 
 
 def test_a_wav_that_was_cut_off_is_named_and_indexed_as_far_as_it_goes():

@@ -19,6 +19,8 @@ from fastai_varlen.all import (
     ChannelMask,
     GroupSplitter,
     MelSpec,
+    PadBatch,
+    RepeatPad,
     SeqNormalize,
     TimeCrop,
     TimeMask,
@@ -29,6 +31,7 @@ from fastai_varlen.all import (
     check_loader,
     get_audio_files,
     predict_recordings,
+    read_audio,
     seq_learner,
 )
 from tests.audio.sounds import (
@@ -107,7 +110,7 @@ def test_a_cut_off_download_keeps_every_window_that_it_holds(suffix):
 
 
 def test_a_file_that_vanishes_is_named_or_raises(workers):
-    lenient, strict = (bird_dls(on_error=choice, num_workers=workers, **ALL_TRAIN) for choice in ("skip", "raise"))
+    lenient, strict = (bird_dls(on_error=choice, num_workers=workers, **ALL_TRAIN) for choice in ("skip", None))
     Path("birds/low/4.flac").unlink()
     with pytest.warns(UserWarning, match="4.flac: there is no such file"):
         silent = in_order(lenient.train).abs().amax((1, 2)) == 0
@@ -128,10 +131,13 @@ def test_spectrograms_and_their_lengths_are_the_same_wherever_the_spec_is(where)
     assert (plt.gca().get_xlabel(), plt.gca().get_ylabel(), plt.gca().get_title()) == ("seconds", "kHz", "one")
 
 
-def test_short_files_repeat_on_request():
+@pytest.mark.parametrize("repeat", [{"fill": "repeat"}, {"pad": RepeatPad()}], ids=["fill", "pad"])
+def test_short_files_repeat_on_request(repeat):
     ramp("one/a.wav", 3)
-    x, lens = bird_dls("one", secs=0.07, fill="repeat", with_lens=True, **ALL_TRAIN).one_batch()[0]
+    x, lens = bird_dls("one", secs=0.07, with_lens=True, **repeat, **ALL_TRAIN).one_batch()[0]
     assert x.tolist() == [[[1, 2, 3, 1, 2, 3, 1]]] and lens.tolist() == [7]
+    with pytest.raises(ValueError, match="`pad`"):
+        bird_dls("one", pad=PadBatch(side="left"))
 
 
 def test_no_recording_or_site_is_in_two_sets_and_the_seed_fixes_them():
@@ -221,9 +227,10 @@ def test_seq_learner_trains_and_everything_else_works(workers):
     interp.plot_top_losses(2)
     learn.show_results(max_n=2)
     assert plt.gca().get_ylabel() == "kHz"
-    assert learn.predict("birds/low/0.flac")[0] == "low"
-    with pytest.warns(UserWarning, match="first of the 8 windows.*predict_recordings"):
-        learn.predict("birds/low/4.flac")
+    medley = write("medley.wav", np.concatenate([read_audio(f"birds/{one}.flac")[0] for one in ("low/1", "high/4")]))
+    label, _, scores = learn.predict(medley)
+    assert label == "high" and learn.predict("birds/low/0.flac")[0] == "low"
+    np.testing.assert_allclose(scores, predict_recordings(learn, medley)[["high", "low"]].iloc[0], atol=1e-6)
 
 
 def test_vision_learner_trains_on_resized_windows():
@@ -280,13 +287,19 @@ def test_a_datablock_skips_a_bad_first_file_and_takes_the_rate_of_the_rest():
     assert x.shape == (2, 1, SR) and y.tolist() == [0, 1]
 
 
-def test_leaks_and_mismatched_windows_are_caught():
+def test_the_default_splitter_keeps_the_windows_of_a_recording_together():
     windows = audio_windows(birds(), 1)
-    with pytest.warns(UserWarning, match="in training and in another set"):
-        DataBlock((WindowBlock(1), CategoryBlock), get_y=window_label).dataloaders(windows)
+    dls = DataBlock((WindowBlock(1), CategoryBlock), get_y=window_label).dataloaders(windows, bs=4)
+    assert not set(dls.train.items.path) & set(dls.valid.items.path) and dls.valid.n and dls.train.n + dls.valid.n == 38
+    for dl in dls.loaders:
+        assert [dls.vocab[y] for y in dl.batch_of(range(dl.n))[1]] == list(map(parent_label, dl.items.path))
+
+
+def test_mismatched_windows_and_unknown_arguments_are_refused():
+    windows = audio_windows(birds(), 1)
     with pytest.raises(ValueError, match="same `secs`"):
         bird_dls(secs=0.25).test_dl(windows).one_batch()
-    with pytest.warns(UserWarning, match="Did you mean `balance`"):
+    with pytest.raises(TypeError, match="Did you mean `balance`"):
         bird_dls(balanced=True)
     Path("nothing").mkdir()
     with pytest.raises(ValueError, match="no WAV"):
@@ -312,9 +325,7 @@ def test_a_short_windows_fill_is_never_augmented_into_real_steps(tfm):
         assert all(real.all() for real in x.unpad()) and x.lens.min() <= 25
 
 
-def test_whole_floats_are_a_regression_target_and_test_labels_need_a_table():
-    table = pd.DataFrame({"path": [ramp(f"{n}.wav", 100) for n in range(3)], "count": [0.0, 1.0, 5.0]})
-    dls = WindowDataLoaders.from_df(table, secs=1, valid_pct=0)
-    assert sorted(dls.one_batch()[1].tolist()) == [0, 1, 5]
+def test_test_labels_need_a_table():
+    dls = bird_dls(birds(secs=(1, 1, 1)))
     with pytest.raises(ValueError, match="`label` column"):
         dls.test_dl(["0.wav"], with_labels=True)

@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -53,7 +51,7 @@ def test_values_match_librosa(settings):
 
 
 def test_frames_are_counted_exactly():
-    spec, lens = MelSpec(32_000), [0, 1, 511, 512, 767, 768, 160_000]
+    spec, lens = MelSpec(16_000), [0, 1, 511, 512, 767, 768, 160_000]
     assert spec.out_lens(lens).tolist() == [0, 1, 1, 1, 1, 2, 624]
     assert [spec(torch.ones(2, 1, n)).shape for n in lens] == [(2, 1, 128, n) for n in (0, 1, 1, 1, 1, 2, 624)]
     batch = spec(PadBatch(with_lens=True, width=170_000).collate([torch.ones(160_000), torch.ones(1)]))
@@ -93,7 +91,24 @@ def test_a_tone_is_drawn_at_its_frequency_and_time():
     mel = spec(tone(4000, 2, 32_000))
     ax = mel.show()
     height = {label.get_text(): label.get_position()[1] for label in ax.get_yticklabels()}["4"]
-    assert int(height) == mel.mean(1).argmax() and ax.get_xlim()[1] == pytest.approx(2, abs=0.02)
+    assert int(height) == mel.mean(1).argmax() and ax.get_xlim()[1] == pytest.approx(2, abs=0.03)
+
+
+@pytest.mark.parametrize("size", [None, (8, 12)])
+def test_it_exports_for_any_batch_and_length(size):
+    class Front(torch.nn.Module):
+        def forward(self, x):
+            return spec(x)
+
+    spec, free = MelSpec(SR, n_fft=256, n_mels=16, size=size), torch.export.Dim.AUTO
+    program = torch.export.export(Front(), (torch.randn(2, 3000),), dynamic_shapes=[{0: free, 1: free}])
+    x = torch.randn(3, 5000)
+    np.testing.assert_allclose(program.module()(x), spec(x), atol=1e-3)
+
+
+def test_bands_far_below_the_peak_hold_no_rounding_of_the_fft():
+    x, settings = tone(440, 1), {"sr": SR, "n_fft": 256, "hop_length": 128, "n_mels": 16, "top_db": 120}
+    np.testing.assert_allclose(MelSpec(**settings)(x), reference(x, **settings), atol=1e-4)
 
 
 def test_mistakes_are_refused():
@@ -108,10 +123,9 @@ def test_mistakes_are_refused():
             MelSpec(SR, **wrong)
 
 
-@pytest.mark.parametrize("sr, empty, enough", [(32_000, 4, 1024), (48_000, 13, 1024)])
-def test_empty_bands_draw_a_warning_with_the_n_fft_that_fills_them(sr, empty, enough):
+@pytest.mark.parametrize("sr, empty", [(32_000, 4), (44_100, 11), (48_000, 13), (250_000, 38)])
+def test_no_band_is_empty_unless_n_fft_is_given(sr, empty):
     noise = torch.randn(sr)
-    with pytest.warns(UserWarning, match=f"{empty} of the 128 mel bands.*n_fft={enough}"):
-        assert (MelSpec(sr, top_db=None)(noise).amax(1) == -100).sum() == empty
-    with warnings.catch_warnings(action="error"):
-        assert (MelSpec(sr, n_fft=enough, top_db=None)(noise).amax(1) > -100).all()
+    assert (MelSpec(sr, top_db=None)(noise).amax(1) > -100).all() and MelSpec(16_000).n_fft == 512
+    with pytest.warns(UserWarning, match=f"of the 128 mel bands.*n_fft={MelSpec(sr).n_fft}"):
+        assert (MelSpec(sr, n_fft=512, top_db=None)(noise).amax(1) == -100).sum() == empty

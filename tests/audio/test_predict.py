@@ -71,6 +71,11 @@ def test_bad_and_repeated_files_keep_their_rows_and_shift_nothing(predict):
             predict(["a.wav", bad], on_error="raise")
 
 
+def test_no_files_give_an_empty_table(predict):
+    Path("none").mkdir()
+    assert list(predict([])) == ["path", "prediction", "high", "low"] and not len(predict("none", agg=None))
+
+
 def test_windows_past_the_real_end_do_not_count(predict, workers):
     path = claim(write("liar.flac", np.full(SR * 3 // 2, 0.75)), 6 * SR)
     with pytest.warns(UserWarning, match="liar.flac ends before"):

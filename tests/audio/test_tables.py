@@ -38,13 +38,26 @@ def test_a_label_for_each_file_however_it_is_spelt():
     csv = f"File , Bird\n a.wav, owl\n,\n{name},wren \n{Path('root/b.wav').resolve()},owl\n./a.wav,owl\n"
     assert labels(csv, fn_col="file", label_col="bird") == {"a": "owl", "é": "wren", "b": "owl"}
     assert load(csv).train.n == 9
-    assert labels("id,bird\né,7\n,\n", folder="sub", suff=".wav") == {"é": "7"}
+    assert labels("id,bird\né,owl\n,\n", folder="sub", suff=".wav") == {"é": "owl"}
 
 
-def test_names_that_look_the_same_are_one_and_near_twins_draw_a_warning():
-    assert load("f,y\na.wav,blue\xa0tit\nb.wav,blue  tit\nc.wav,e\u0301\nd.wav,é\n").vocab == ["blue tit", "é"]
-    with pytest.warns(UserWarning, match="'north' and 'NORTH' count as two groups"):
-        load("f,y,s\na.wav,owl,north\nb.wav,owl,NORTH\n", group_col="s")
+def test_labels_and_groups_that_look_the_same_are_refused_unless_listed():
+    csv = "f,y,s\na.wav,owl,north\nb.wav,Owl,NORTH\n"
+    with pytest.raises(ValueError, match="vocab="):
+        load(csv)
+    assert load(csv, vocab=["owl", "Owl"]).vocab == ["owl", "Owl"]
+    with pytest.raises(ValueError, match="'north' and 'NORTH'"):
+        load(csv, vocab=["owl", "Owl"], group_col="s")
+
+
+def test_a_species_list_sets_the_classes_and_other_labels_can_be_dropped():
+    csv, vocab = "f,y,also\na.wav,owl,['frog']\nb.wav,frog,[]\nc.wav,wren,['owl']\n", ["wren", "bat", "owl"]
+    with pytest.raises(ValueError, match="(?s)'frog'.*drop_other_labels"):
+        load(csv, vocab=vocab)
+    dls = load(csv, vocab=vocab, drop_other_labels=True, secs=10)
+    assert dls.vocab == vocab and dls.one_batch()[1].tolist() == [2, 0] and list(dls.skipped) == [Path("root/b.wav")]
+    dls = load(csv, vocab=vocab, drop_other_labels=True, secs=10, label_col=["y", "also"], label_wgts=(1, 0.5))
+    assert dls.one_batch()[1].tolist() == [[0, 0, 1], [0, 0, 0], [1, 0, 0.5]]
 
 
 def test_several_labels_come_from_a_delimiter_lists_or_rows():
@@ -68,8 +81,8 @@ def test_spans_label_the_windows_that_they_overlap_enough():
     ]
     assert targets(load(csv, hop_secs=5, min_overlap=0, **SPANS).train)[1] == ("a", 5, ["owl", "wren"])
     assert load(csv, hop_secs=5, keep_unlabelled=False, **SPANS).train.n == 5
-    with pytest.warns(UserWarning, match="labels at 60-61 s of .*a.wav"):
-        load("f,y,from,to\na.wav,owl,60,61\n", **SPANS)
+    with pytest.warns(UserWarning, match="row 0.*a.wav.*hop_secs"):
+        load("f,y,from,to\na.wav,owl,2,3\n", secs=1, hop_secs=5, **SPANS)
 
 
 def test_random_offsets_never_make_a_spans_label_wrong():
@@ -109,21 +122,22 @@ def test_groups_and_a_given_split():
 @pytest.mark.parametrize(
     "csv, kwargs, message",
     [
-        ("f,y\na.wav,owl\nb.wav,\n", {}, r"no label in row 1 \(b.wav\)"),
-        ("f,y\na.wav,owl\n,owl\n", {}, "Row 1 has no file name"),
-        ("f,y\nz.wav,owl\n", {}, "None of the files exists, such as root/z.wav"),
+        ("f,y\na.wav,owl\nb.wav,\n", {}, r"row 1 \(root/b.wav\)"),
+        ("f,y\na.wav,owl\n,owl\n", {}, "position 1.*no file name"),
+        ("f,y\na.wav,owl\nsbu/é.wav,owl\n", {}, "(?s)on_error.*sbu/é.wav"),
         ("f;y\na.wav;owl\n", {}, "label_col=1.*sep="),
         ("f,y\na.wav,owl\n", {"group_col": "site"}, "group_col='site'"),
-        ("f,y\na.wav,['owl']\n", {}, "text of a list"),
-        ("f,y,s\na.wav,owl,x\na.wav,owl,z\n", {"group_col": "s"}, "'z' in row 1.*'x' in another"),
-        ("f,y,s\na.wav,owl,\n", {"group_col": "s"}, "no usable `group` in row 0"),
-        ("f,y,v\na.wav,owl,maybe\n", {"valid_col": "v"}, "no usable `is_valid`"),
-        ("f,y,s,v\na.wav,owl,x,1\nb.wav,owl,x,0\n", {"group_col": "s", "valid_col": "v"}, "'x' on both sides"),
-        ('f,y,from,to\na.wav,owl,"1,5",3\n', SPANS, "row 0.*'1,5'.*decimal"),
+        ("f,y,s\na.wav,owl,x\na.wav,owl,z\n", {"group_col": "s"}, "'z'.*'x' in another"),
+        ("f,y,s\na.wav,owl,\n", {"group_col": "s"}, "group_col"),
+        ("f,y,v\na.wav,owl,maybe\n", {"valid_col": "v"}, "maybe"),
+        ("f,y,s,v\na.wav,owl,x,1\nb.wav,owl,x,0\n", {"group_col": "s", "valid_col": "v"}, "'x'"),
+        ('f,y,from,to\na.wav,owl,"1,5",3\n', SPANS, "'1,5'.*decimal"),
         ("f,y,from,to\na.wav,owl,3,2\n", SPANS, "before its start"),
-        ("f,y,from,to\na.wav,owl,3,\n", SPANS, "A time of row 0"),
+        ("f,y,from,to\na.wav,owl,3,\n", SPANS, "both times"),
+        ("f,y,from,to\na.wav,owl,1500,2500\n", SPANS, "row 0.*a.wav.*lasts 10 s"),
+        ("f,y,from,to\na.wav,owl,0,900\n", SPANS, "row 0.*a.wav.*lasts 10 s"),
         ("f,y,from\na.wav,owl,30\n", {"start_col": "from"}, "30 s is outside"),
-        ("f,y\n", {}, "no usable recording"),
+        ("f,y\n", {}, "no recording"),
     ],
 )
 def test_what_could_be_misread_is_refused(csv, kwargs, message):
@@ -133,4 +147,19 @@ def test_what_could_be_misread_is_refused(csv, kwargs, message):
 
 def test_a_missing_file_costs_no_other_its_label():
     with pytest.warns(UserWarning, match="gone.wav"):
-        assert labels("f,y\na.wav,owl\ngone.wav,bat\nb.wav,wren\n") == {"a": "owl", "b": "wren"}
+        assert labels("f,y\na.wav,owl\ngone.wav,bat\nb.wav,wren\n", on_error="skip") == {"a": "owl", "b": "wren"}
+    Path("root/junk.wav").write_text("not audio")
+    with pytest.warns(UserWarning, match="junk.wav"), pytest.raises(ValueError, match="'bat'.*on_error"):
+        load("f,y\na.wav,owl\njunk.wav,bat\nb.wav,wren\n")
+
+
+def test_each_recording_is_validated_in_one_fold_with_its_site():
+    csv = "f,y,site\na.wav,owl,x\nb.wav,owl,x\nc.wav,bat,y\nd.wav,bat,z\n"
+    folds = [load(csv, n_folds=3, fold=fold, group_col="site").valid.items.path.unique() for fold in range(3)]
+    assert sorted("".join(path.stem for path in paths) for paths in folds) == ["ab", "c", "d"]
+
+
+def test_windows_share_the_lists_of_their_rows():
+    spans = pd.DataFrame({"f": "a.wav", "y": "owl", "from": range(9), "to": range(1, 10), "sure": range(9)})
+    items = load(spans, secs=1, hop_secs=0.01, **SPANS).train.items
+    assert len(items) == 901 and len(set(map(id, items.sure))) < 20 and items.sure[250] == [2, 3]
