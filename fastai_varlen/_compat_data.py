@@ -13,8 +13,8 @@ from .datablock.features import ColumnEncoder
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_data.ipynb #20142495
-_Column = ColumnEncoder
+# %% ../nbs/compat_data.ipynb #b2fe9222
+Categories = _Column = ColumnEncoder
 
 
 @upgrades("ColumnEncoder")

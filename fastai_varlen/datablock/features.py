@@ -163,7 +163,7 @@ class _EncodedColumn(StoredColumn):
     def item(self, idx: int) -> Tensor:
         return self.tfm(self.cells[idx])
 
-# %% ../../nbs/datablock/features.ipynb #751f4b3b
+# %% ../../nbs/datablock/features.ipynb #8e2993fb
 class ToStatic(Transform):
     "The type transform of static values. `read` gives a float for each cell, and calling it widens the categories."
 
@@ -178,7 +178,7 @@ class ToStatic(Transform):
     def names(self) -> list[Hashable]:
         return [column.name for column in self.columns]
 
-    def read(self, table: pd.DataFrame, warn: bool = False) -> NDArray[np.float32]:
+    def read(self, table: pd.DataFrame) -> NDArray[np.float32]:
         "`(items, columns)`. Columns are matched by name, or by position if either table has no names."
         unnamed = any(list(names) == list(range(len(names))) for names in (self.names, table.columns))
         if unnamed and table.shape[1] == len(self.columns):
@@ -318,13 +318,3 @@ class ToChannels(ToSeq):
         if not isinstance(values, Sequences) or self.stored_dtype(values) is None:
             return None
         return SeqColumn(_Widened(values, self.one_hot), kind, _Widened.dtype)
-
-# %% ../../nbs/datablock/features.ipynb #77e796a1
-# Until the factories have moved to `ColumnEncoder`
-class Categories(ColumnEncoder):
-    @classmethod
-    def of(cls, column, limited=False):
-        return cls.fit(column, True)
-
-    def warn_of_unknown(self, column, rule):
-        pass

@@ -96,7 +96,7 @@ def test_a_splitter_is_used(load):
     df = with_a_blank_row(table(site=[3, 3, 4, 4]))
     assert load(df, splitter=ColSplitter("site", on=4))[1] == {"c.wav", "d.wav"}
     assert load(df, splitter=GroupSplitter("site", valid_pct=0.5))[1] in ({"a.wav", "b.wav"}, {"c.wav", "d.wav"})
-    with pytest.raises(ValueError, match="`valid_col` and `splitter` each say how to split"):
+    with pytest.raises(ValueError, match="`splitter` and `valid_col` each say how to split"):
         load(table(held=[0, 0, 0, 1]), splitter=GroupSplitter("file"), valid_col="held")
 
 
@@ -107,19 +107,11 @@ def test_the_splitter_of_a_folder_gets_its_files():
     assert [path.name for path in dls.valid.items.path] == ["b.wav"]
 
 
-@every_factory
-def test_labels_that_look_alike_draw_one_warning(load):
-    with pytest.warns(UserWarning, match="'worn' and 'Worn'|'Worn' and 'worn'") as caught:
-        assert len(load(table(label=["worn", "Worn", "new", "NEW".lower()]))[0]) == 3
-    assert len(caught) == 1
-
-
 @pytest.mark.parametrize("load", [sequences, interactions])
 def test_ids_that_look_alike_or_have_merged_are_named(load):
-    with pytest.warns(UserWarning, match="'P1' and 'p1'.*1 more pair") as caught:
+    with pytest.raises(ValueError, match="'P1' and 'p1'"):
         load(table(file=["P1", "p1", "P2", "p2"]))
-    assert len(caught) == 1
-    with pytest.warns(UserWarning, match=r"'\\xe9' and 'e\\u0301'"):
+    with pytest.raises(ValueError, match=r"'\\xe9' and 'e\\u0301'"):
         load(table(file=["é", unicodedata.normalize("NFD", "é"), "a", "b"]))
     with pytest.raises(ValueError, match=f"{2**53} and {2**53 + 1} would be one"):
         load(with_a_blank_row(table(file=[2**53, 2**53 + 1, 1, 2])))
@@ -127,7 +119,7 @@ def test_ids_that_look_alike_or_have_merged_are_named(load):
 
 
 def test_groups_that_look_alike_or_have_merged_are_named():
-    with pytest.warns(UserWarning, match="'site' holds both 'N' and 'n'"):
+    with pytest.raises(ValueError, match="'site' holds both 'N' and 'n'"):
         GroupSplitter("site")(table(site=list("NnSW")))
     with pytest.raises(ValueError, match="would be one"):
         recordings(with_a_blank_row(table(site=[2**53, 2**53 + 1, 1, 2])), group_col="site")
@@ -165,7 +157,7 @@ def test_decimals_are_numbers(arrow):
     df = pd.DataFrame({"id": [0, 1], "item": [0, 1], "price": prices})
     features = Interactions.from_df(df, item_features=df[["item", "price"]]).catalog.item_features
     assert (features.cat_names, features.conts.tolist()) == ([], [[-1], [1]])
-    dls = SeqDataLoaders.from_df(df, id_col="id", y_col="price", value_cols="price", valid_pct=0)
+    dls = SeqDataLoaders.from_df(df.assign(y=prices), id_col="id", y_col="y", value_cols="price", valid_pct=0)
     assert [(x.tolist(), y.item()) for x, y in dls.train_ds] == [([[1.5]], 1.5), ([[2.5]], 2.5)]
     dls = SeqDataLoaders.from_arrays([df[["price"]], df[["price"]]], prices, valid_pct=0)
     assert np.allclose(dls.train_ds[1][0], [[1.5, 2.5]]) and dls.train_ds[1][1] == 2.5
@@ -177,5 +169,5 @@ def test_spaces_after_the_separator_change_nothing(load):
 
 
 def test_a_label_that_changes_only_its_spelling_is_not_taken_for_a_step_label():
-    with pytest.raises(ValueError, match="'x', 'X'. If they are one, spell them alike"):
+    with pytest.raises(ValueError, match="'X'.*'x'.*If they are one, spell them alike"):
         sequences(table(file="a.wav", label=list("xXxx")))

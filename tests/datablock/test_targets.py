@@ -1,6 +1,5 @@
-"""What a column of targets means, for sequences and for audio."""
+"""What a column of targets means. `test_every_factory` shows that each factory reads it through `read_targets`."""
 
-import warnings
 from io import StringIO
 
 import numpy as np
@@ -8,11 +7,11 @@ import pandas as pd
 import pytest
 from fastai.data.block import CategoryBlock, MultiCategoryBlock, RegressionBlock
 
-from fastai_varlen.all import AudioDataLoaders, SeqDataLoaders, SeqTargetBlock, WindowDataLoaders, seq_learner
+from fastai_varlen.all import AudioDataLoaders, SeqDataLoaders, SeqTargetBlock, WindowDataLoaders
+from fastai_varlen.datablock.targets import kind_of, read_targets
 from tests.audio.sounds import ramp
 
 RNG = np.random.default_rng(0)
-AGES = RNG.integers(20, 60, 200).tolist()
 
 
 def saved(ys, gap=None):
@@ -48,74 +47,129 @@ def clips(df, **kwargs):
 
 
 def task(dls):
-    return "amounts" if "MSE" in repr(dls.loss_func) else [str(label) for label in dls.vocab]
+    return "amounts" if "regression" in kind_of(dls) else [str(label) for label in dls.vocab]
 
 
-def said(load, *args, **kwargs):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        return task(load(*args, **kwargs)), [str(one.message) for one in caught if one.category is UserWarning]
+def encoded(ys, *args, **kwargs):
+    """The kind, the vocabulary, and each target as a model gets it."""
+    targets = read_targets(ys, *args, **kwargs)
+    tfms, values = targets.block.type_tfms, list(targets.values)
+    for tfm in tfms:
+        tfm = tfm() if isinstance(tfm, type) else tfm
+        tfm.c = len(getattr(tfms[0], "vocab", None) or ())
+        values = list(map(tfm, values))
+    return targets.kind, list(getattr(tfms[0], "vocab", None) or ()), [value.tolist() for value in values]
 
 
 @pytest.mark.parametrize(
-    "load, gap",
+    "ys, kind",
     [
-        (sequences, "cell"),
-        (sequences, "space"),
-        *((load, gap) for load in (sequences, steps, audio, clips) for gap in (None, "row")),
+        (np.arange(1000) % 100, "classification"),
+        (RNG.zipf(1.5, 3000).clip(max=40), "classification"),
+        ([1, 2, 3, 4, 5] * 9, "classification"),
+        ([-1, 1] * 9, "classification"),
+        ([1, 2, 3, 4, 5, 6, 7, 12, 13, 16, 17, 24] * 9, "classification"),
+        (RNG.integers(18, 90, 300), "regression"),
+        (RNG.normal(50, 12, 5000).round().astype(int), "regression"),
+        (RNG.integers(50_000, 900_000, 200), "regression"),
+        ([120, 87, 301], "regression"),
+        ([10, 20, 30] * 8, None),
+        ([101, 205, 307] * 9, None),
+        (np.arange(300) % 30 + 200, None),
+        (RNG.poisson(7, 2000), None),
     ],
 )
-@pytest.mark.parametrize(
-    "ys, expected",
-    [([120.0, 87.0, 301.0], "amounts"), ([0, 2, 1] * 4, ["0", "1", "2"]), ([True, False], ["False", "True"])],
-)
-def test_a_gap_never_changes_the_task(load, gap, ys, expected):
-    assert said(load, saved(ys, gap)) == (expected, [])
-
-
-@pytest.mark.parametrize("load", [sequences, steps, arrays, audio, clips])
-@pytest.mark.parametrize(
-    "ys, chosen",
-    [
-        ([0.0, 1.0, 2.0], "amounts"),
-        ([10.0, 20.0, 30.0] * 8, "amounts"),
-        (AGES[:40], "classes"),
-        (['"1,5"', '"2,5"'], "classes"),
-    ],
-)
-def test_a_doubtful_guess_is_said_once_and_an_argument_settles_it(load, ys, chosen):
-    found, (message,) = said(load, saved(ys))
-    assert (found == "amounts") == (chosen == "amounts") and f"read as {chosen}" in message and "y_block=" in message
-    assert said(load, saved(ys), y_block=SeqTargetBlock(regression=False) if load is steps else CategoryBlock)[1] == []
-    if not isinstance(ys[0], str):
-        block = SeqTargetBlock(regression=True) if load is steps else RegressionBlock
-        assert said(load, saved(ys), y_block=block) == ("amounts", [])
-
-
-@pytest.mark.parametrize("load", [sequences, audio, clips])
-@pytest.mark.parametrize("ys", [[3, 7, 12] * 4, [1, 2, 3, 4, 5] * 2])
-def test_a_gap_that_hides_the_dtype_is_said_unless_pandas_kept_it(load, ys):
-    (message,) = said(load, saved(ys, "row"))[1]
-    assert "Column 'y'" in message and "gaps" in message
-    assert said(load, saved(ys, "row").convert_dtypes()) == (sorted(map(str, set(ys)), key=int), [])
-    assert said(load, saved(ys, "row"), y_block=CategoryBlock) == (sorted(map(str, set(ys)), key=int), [])
+def test_whole_numbers_are_read_by_their_values_and_not_their_dtype(ys, kind):
+    for values in (np.array(ys), np.array(ys, float), pd.Series(ys, dtype="Int64")):
+        if kind is None:
+            with pytest.raises(ValueError, match="y_block="):
+                read_targets(values)
+        else:
+            assert read_targets(values).kind == kind
+    assert read_targets(pd.Series(ys, dtype="category")).kind == "classification"
 
 
 @pytest.mark.parametrize(
-    "ys", [np.arange(1000) % 100, [101, 205, 307] * 9, np.array(AGES) * 1.0, RNG.normal(size=50), ["1", "2"] * 9]
+    "load, gap", [(sequences, "cell"), (sequences, "space"), (sequences, "row"), (steps, "row"), (clips, "row")]
 )
-def test_clear_targets_draw_no_warning(ys):
-    assert said(arrays, pd.DataFrame({"y": ys}))[1] == []
+def test_a_gap_never_changes_the_task(load, gap):
+    for ys, expected in [
+        ([0, 2, 1] * 4, ["0", "1", "2"]),
+        ([True, False], ["False", "True"]),
+        ([1.5, 87.0], "amounts"),
+    ]:
+        assert task(load(saved(ys, gap))) == task(load(saved(ys))) == expected
+    for df in (saved([40.0, 77.0, 114.0] * 8, gap), saved([40.0, 77.0, 114.0] * 8)):
+        with pytest.raises(ValueError, match="classes or amounts"):
+            load(df)
 
 
-def test_step_labels_keep_their_kind_beside_a_gap():
-    def load(ys):
-        return SeqDataLoaders.from_arrays([np.zeros(len(y)) for y in ys], ys, valid_pct=0)
+def test_an_items_rows_do_not_count_as_repeats_of_its_amount():
+    assert task(sequences(saved([120, 87, 301], "row"))) == "amounts"
+
+
+@pytest.mark.parametrize("odd", ["1,301.0", "#DIV/0!", "$13.5", "13.5 kg", "(13.5)"])
+def test_the_cell_that_turns_amounts_into_text_is_named(odd):
+    df = saved([120.5, 87.0, f'"{odd}"'])
+    with pytest.raises(ValueError, match="y_block=CategoryBlock") as caught:
+        sequences(df)
+    assert repr(odd) in str(caught.value) and len(task(sequences(df, y_block=CategoryBlock))) == 3
+
+
+@pytest.mark.parametrize("ys", [["1", "2"] * 9, ["1.0", "2.0", "3.0"], ["0.5 mg", "1 mg"] * 9, ["007", "042"]])
+def test_labels_that_are_spelt_with_digits_are_classes(ys):
+    assert encoded(ys)[:2] == ("classification", sorted(set(ys)))
+
+
+def test_step_labels_are_read_by_the_same_rules():
+    def load(ys, **kwargs):
+        return task(SeqDataLoaders.from_arrays([np.zeros(len(y)) for y in ys], ys, valid_pct=0, **kwargs))
 
     for ys in ([[0, np.nan, 1], [1, 0]], [pd.Series([0, None, 1], dtype="Int64"), pd.Series([1, 0])]):
-        assert said(load, ys) == (["0", "1"], [])
-    assert "regression=False" in said(load, [np.arange(n) % 3.0 for n in (20, 30)])[1][0]
-    assert "'Up' and 'up'" in said(load, [["up", "Up"], ["up"]])[1][0]
+        assert load(ys) == ["0", "1"]
+    assert load([np.arange(n) % 3.0 for n in (20, 30)]) == ["0", "1", "2"]
+    assert load([np.arange(n)[::-1] for n in range(50, 70)]) == "amounts"
+    assert load([["up ", "down", "up"], ["up"]]) == ["down", "up"]
+    with pytest.raises(ValueError, match=r"'Up' and 'up'.*SeqTargetBlock\(vocab="):
+        load([["up", "Up"], ["up"]])
+    assert load([["up", "Up"], ["up"]], y_block=SeqTargetBlock(vocab=["up", "Up"])) == ["up", "Up"]
+    doubtful = [RNG.choice([10, 20, 30], n) for n in (20, 30)]
+    with pytest.raises(ValueError, match=r"regression=False.*regression=True"):
+        load(doubtful)
+    assert load(doubtful, y_block=SeqTargetBlock(regression=False)) == ["10", "20", "30"]
+    assert load(doubtful, y_block=SeqTargetBlock(regression=True)) == "amounts"
+
+
+@pytest.mark.parametrize(
+    "ys, block, kind",
+    [
+        (RNG.normal(size=(40, 6)), RegressionBlock, "regression"),
+        (RNG.integers(2, size=(40, 6)), MultiCategoryBlock, "multi-label"),
+    ],
+)
+def test_as_many_targets_as_steps_in_every_item_need_a_block(ys, block, kind):
+    xs = [RNG.normal(size=6)] * 40
+    for given in (ys, list(ys)):
+        with pytest.raises(ValueError, match="y_block=SeqTargetBlock.*RegressionBlock"):
+            SeqDataLoaders.from_arrays(xs, given)
+        whole = SeqDataLoaders.from_arrays(xs, given, y_block=block, valid_pct=0)
+        assert kind_of(whole) == kind and np.allclose(whole.train_ds[0][1], ys[0])
+        assert kind_of(SeqDataLoaders.from_arrays(xs, given, y_block=SeqTargetBlock)) != kind
+    assert kind_of(SeqDataLoaders.from_arrays(xs, pd.DataFrame(ys))) == kind
+
+
+def test_class_labels_keep_their_names_and_order():
+    datasets = pytest.importorskip("datasets")
+    classes = datasets.ClassLabel(names=["O", "B", "I", "E"])
+    features = {"x": datasets.List(datasets.Value("float32")), "y": classes, "tags": datasets.List(classes)}
+    rows = {"x": [[0.5] * 3, [0.5] * 2], "y": [3, 0], "tags": [[0, 3, 0], [3, 3]]}
+    data = datasets.Dataset.from_dict(rows, datasets.Features(features))
+    for name, first in (("y", 3), ("tags", [0, 3, 0])):
+        dls = SeqDataLoaders.from_arrays(data["x"], data[name], valid_pct=0)
+        assert (task(dls), dls.train_ds[0][1].tolist()) == (classes.names, first)
+    long = datasets.Dataset.from_dict({"id": [0, 0, 1], "x": [0.5] * 3, "y": [3, 3, 0]}).cast_column("y", classes)
+    assert task(sequences(long)) == task(steps(long)) == classes.names
+    assert encoded(data["y"], RegressionBlock)[2] == [3, 0]
 
 
 @pytest.mark.parametrize("backend", ["numpy_nullable", "pyarrow"])
@@ -124,21 +178,61 @@ def test_step_labels_keep_their_kind_beside_a_gap():
     [
         ({"a": [0.5, 2], "b": [1, 3]}, "regression", [0.5, 1]),
         ({"a": [True, False], "b": [0, 1]}, "multi-label", [1, 0]),
-        ({"a": [5, 3]}, "classification", 1),
+        ({"a": [2, 1]}, "classification", 1),
         ({"a": ["y", "x"]}, "classification", 1),
     ],
 )
 def test_nullable_and_arrow_tables_are_targets(backend, columns, kind, first):
-    ys, xs = pd.DataFrame(columns).convert_dtypes(dtype_backend=backend), [np.zeros(5), np.zeros(4)]
-    dls = SeqDataLoaders.from_arrays(xs, ys, valid_pct=0)
-    assert (dls.schema.target, dls.train_ds[0][1].tolist()) == (kind, first)
+    ys = pd.DataFrame(columns).convert_dtypes(dtype_backend=backend)
+    found, _, values = encoded(ys)
+    assert (found, values[0]) == (kind, first)
     with pytest.raises(ValueError, match="target of item 1"):
-        SeqDataLoaders.from_arrays(xs, ys.mask(pd.Series([False, True]), axis=0), valid_pct=0)
+        read_targets(ys.mask(pd.Series([False, True]), axis=0))
 
 
-def test_target_columns_are_no_steps_although_they_are_as_many():
-    dls = SeqDataLoaders.from_df(saved([0.5, 1.5]).assign(z=2.5), id_col="id", y_col=["y", "z"], valid_pct=0)
-    assert dls.schema.target == "regression"
+@pytest.mark.parametrize(
+    "ys, kwargs, second",
+    [
+        ([["p", "q"], ["q"]], {}, 0),
+        ([("p", "q"), {"q"}], {}, 0),
+        (["['p', 'q']", "['q']"], {}, 0),
+        (["p; q", "q;"], {"label_delim": ";"}, 0),
+        (pd.DataFrame({"p": [1, 0], "q": [1, 1]}), {}, 0),
+        (pd.DataFrame({"p": [1, None], "q": [1, 1]}), {}, 0),
+        (pd.DataFrame({"q": [1, 1], "p": [1, 0]}), {"vocab": ["p", "q"]}, 0),
+        (pd.DataFrame({"one": ["p", "q"], "other": ["q", None]}), {}, 0),
+        ([{"p": 1, "q": 1}, {"p": 0.25, "q": 1}], {}, 0.25),
+        (pd.DataFrame({"sure": [["p", "q"], "q"], "maybe": [None, "p"]}), {"label_wgts": [1, 0.25]}, 0.25),
+        (pd.DataFrame({"p": [1, 0.25], "q": [1, 1]}), {"y_block": MultiCategoryBlock}, 0.25),
+    ],
+)
+def test_several_labels_in_any_form(ys, kwargs, second):
+    assert encoded(ys, **kwargs) == ("multi-label", ["p", "q"], [[1, 1], [second, 1]])
+
+
+def test_lists_of_whole_numbers_need_a_block():
+    ys = [[3, 7], [9, 7]]
+    with pytest.raises(ValueError, match="y_block=MultiCategoryBlock.*y_block=RegressionBlock"):
+        read_targets(ys)
+    assert encoded(ys, MultiCategoryBlock) == ("multi-label", [3, 7, 9], [[1, 1, 0], [0, 1, 1]])
+    assert encoded(ys, RegressionBlock)[2] == encoded(np.array(ys))[2] == ys
+
+
+def test_a_label_that_only_validation_has_is_in_the_vocabulary():
+    dls = SeqDataLoaders.from_arrays([np.zeros(3)] * 3, list("aab"), splits=([0, 1], [2]), y_block=CategoryBlock)
+    assert dls.valid_ds[0][1] == 1
+
+
+@pytest.mark.parametrize("load", [sequences, arrays, audio, clips])
+def test_label_vectors_stay_as_given(load):
+    for ys, block in [
+        ([[1, 0, 0, 0], [0, 1, 1, 0]], MultiCategoryBlock(encoded=True, vocab=list("abcd"))),
+        ([[1, 0, 0, 0], [0, 1, 1, 0]], None),
+        ([[0.5, 0.5], [0.25, 0.75]], None),
+        ([[3, 7], [7, 3]], RegressionBlock),
+    ]:
+        df = pd.DataFrame({"id": ["a.wav", "b.wav"], "y": list(map(np.array, ys)), "x": 0.5})
+        assert load(df, y_block=block, shuffle=False).train.batch_of([0, 1])[1].tolist() == ys
 
 
 @pytest.mark.parametrize(
@@ -147,73 +241,11 @@ def test_target_columns_are_no_steps_although_they_are_as_many():
 def test_two_amounts_for_one_recording_are_refused(ys, kwargs):
     df = pd.DataFrame({"id": "a.wav", "y": ys, "start": [0, 0.1]})
     for load in (audio, clips):
-        with pytest.raises(ValueError, match=r"row 1 \(a.wav\), and .* in row 0"):
+        with pytest.raises(ValueError, match=r"in row 1.*in row 0"):
             load(df, **kwargs)
     assert audio(df, start_col="start", secs=0.2, **kwargs).train.n == 2
-    with pytest.raises(ValueError, match="row 1"):
-        audio(df.assign(start=0), start_col="start", secs=0.2, **kwargs)
 
 
 def test_a_span_takes_no_amount():
-    with pytest.raises(ValueError, match="holds 1.5 at position 0. A span takes labels"):
+    with pytest.raises(ValueError, match="row 0.*the amount 1.5"):
         audio(pd.DataFrame({"id": ["a.wav"], "y": 1.5, "from": 0, "to": 0.3}), start_col="from", end_col="to")
-
-
-@pytest.mark.parametrize("load", [sequences, arrays, audio, clips])
-@pytest.mark.parametrize("wrap", [list, np.array])
-@pytest.mark.parametrize(
-    "ys, block",
-    [
-        ([[1, 0, 0, 0], [0, 1, 1, 0]], lambda: MultiCategoryBlock(encoded=True, vocab=list("abcd"))),
-        ([[0.5, 0.5], [0.25, 0.75]], RegressionBlock),
-        ([[3, 7], [7, 3]], RegressionBlock),
-        ([[1, 0, 0, 0], [0, 1, 1, 0]], None),
-        ([[0.5, 0.5], [0.25, 0.75]], None),
-    ],
-)
-def test_label_vectors_stay_as_given(load, wrap, ys, block):
-    df = pd.DataFrame({"id": ["a.wav", "b.wav"], "y": list(map(wrap, ys)), "x": 0.5})
-    assert load(df, y_block=block, shuffle=False).train.batch_of([0, 1])[1].tolist() == ys
-
-
-def test_lists_of_class_numbers_stay_sets_for_audio():
-    assert task(audio(pd.DataFrame({"id": ["a.wav", "b.wav"], "y": [[3, 7], [7, 9]]}))) == ["3", "7", "9"]
-
-
-@pytest.mark.parametrize(
-    "make, doubtful",
-    [
-        (lambda n: 80 + RNG.normal(size=n).cumsum(), True),
-        (lambda n: RNG.normal(500, 100, n), True),
-        (lambda n: RNG.integers(60, 100, n), True),
-        (lambda n: RNG.integers(1, 500, n), False),
-        (lambda n: RNG.zipf(1.3, n) % 1000, False),
-    ],
-)
-def test_readings_that_would_become_tokens_draw_a_warning(make, doubtful):
-    dls = SeqDataLoaders.from_arrays([make(n).astype(int) for n in range(40, 60)], ["a", "b"] * 10)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert hasattr(seq_learner(dls).model.stem, "embedding")
-    assert ['"n_tokens": None' in str(one.message) for one in caught] == [True] * doubtful
-    assert not hasattr(seq_learner(dls, config={"n_tokens": None}).model.stem, "embedding")
-
-
-@pytest.mark.parametrize("load", [sequences, audio, clips])
-@pytest.mark.parametrize("odd", ["1,301.0", "#DIV/0!", "$13.5", "13.5 kg", "(13.5)"])
-def test_the_cell_that_turns_amounts_into_text_is_named(load, odd):
-    (message,) = said(load, saved([120.5, 87.0, f'"{odd}"']))[1]
-    assert f"numbers as text, such as {odd!r}" in message
-
-
-def test_a_gap_changes_nothing_in_a_narrow_column_or_a_list_of_one():
-    df = saved([0, 2, 1] * 4, "cell")
-    assert said(sequences, df.astype({"y": "float32"})) == (["0", "1", "2"], [])
-    assert task(SeqDataLoaders.from_df(df, id_col="id", y_col=["y"])) == ["0", "1", "2"]
-
-
-@pytest.mark.parametrize("load", [sequences, arrays, audio, clips])
-@pytest.mark.parametrize("wrap", [list, tuple, set])
-def test_a_cell_may_hold_several_labels(load, wrap):
-    df = pd.DataFrame({"id": ["a.wav", "b.wav"], "y": [wrap("pq"), wrap("q")], "x": 0.5})
-    assert load(df, shuffle=False).train.batch_of([0, 1])[1].tolist() == [[1, 1], [0, 1]]

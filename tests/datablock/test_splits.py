@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from fastai_varlen.all import GroupSplitter
+from fastai_varlen.datablock.splits import Split
 
 
 def test_each_class_gets_its_share_to_within_one_item_and_so_does_the_whole():
@@ -44,10 +45,10 @@ def test_the_seed_fixes_the_split_whatever_the_order_of_the_items():
 def test_few_groups():
     splits = GroupSplitter(lambda at: at // 4, valid_pct=0.15, test_pct=0.15)(range(12))
     assert Counter(map(len, splits)) == {4: 3}
-    with pytest.warns(UserWarning, match="too few to fill `valid_pct`"):
-        assert GroupSplitter(lambda _: "one site")(range(3)) == ([0, 1, 2], [])
-    with pytest.warns(UserWarning, match="No training item has the labels"):
-        assert list(map(len, GroupSplitter(label=str)(range(3)))) == [2, 1]
+    for kwargs in ({"group": lambda _: "one site"}, {"label": str}):
+        with pytest.raises(ValueError, match="`valid_pct=0`"):
+            GroupSplitter(**kwargs)(range(3))
+        assert GroupSplitter(**kwargs, valid_pct=0)(range(3)) == ([0, 1, 2], [])
 
 
 def test_mistakes_are_named():
@@ -57,3 +58,13 @@ def test_mistakes_are_named():
         GroupSplitter("site")([1, 2])
     with pytest.raises(ValueError, match="Item 1 has no group"):
         GroupSplitter("site")(pd.DataFrame({"site": ["a", None]}))
+
+
+def test_folds_even_out_rare_labels_among_uneven_groups():
+    rng = np.random.default_rng(0)
+    groups = np.repeat(np.arange(60), rng.integers(1, 9, 60))
+    labels = np.where(groups % 6, "well", "ill")
+    folds = [Split(n_folds=5, fold=fold, groups=groups, stratify=True)(labels, labels)[1] for fold in range(5)]
+    assert sorted(np.concatenate(folds)) == list(range(len(groups)))
+    assert sum(len(set(groups[fold])) for fold in folds) == 60
+    assert np.ptp([len(fold) for fold in folds]) <= 4 and np.ptp([(labels[fold] == "ill").sum() for fold in folds]) <= 4
