@@ -120,7 +120,7 @@ class Reading:
         state = copy.deepcopy(self.source.state_dict()) if isinstance(self.source, Stateful) else None
         return self.first + (self.n_taken - 1) * self.step + 1, state
 
-# %% ../../nbs/loaders/stream.ipynb #695227d6
+# %% ../../nbs/loaders/stream.ipynb #4d6c7c27
 class Stream(Column):
     "A source that is read again for each pass. As a `Column`, it reads until it has the item that is asked for."
 
@@ -204,8 +204,6 @@ class Stream(Column):
         if missing := wanted - found.keys():
             raise IndexError(f"The stream has no item {min(missing)}.")
         return [found[at] for at in idxs] if np.ndim(which) else found[idxs[0]]
-
-    iloc = property(lambda self: self)  # STOPGAP
 
 # %% ../../nbs/loaders/stream.ipynb #435fb93e
 CANNOT_RESUME = (

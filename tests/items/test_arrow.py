@@ -68,7 +68,7 @@ def test_a_class_label_keeps_its_names_and_step_targets_their_gaps():
     ds = datasets.Dataset.from_dict({"x": [[1.0], [2.0, 3.0]], "y": [1, 0]}, features)
     dls = SeqDataLoaders.from_arrays(ds, "y", splits=([0], [1]))
     assert list(dls.vocab) == ["z", "a"] and dls.valid.one_batch()[1].tolist() == [0]
-    for tags in ([[n % 3] * n for n in LENS.tolist()], [[None] + [4, 7][n % 2 :][:1] * (n - 1) for n in LENS]):
+    for tags in ([[n % 3] * n for n in LENS.tolist()], [[None] + [0, 1][n % 2 :][:1] * (n - 1) for n in LENS]):
         assert batches(XS, pa.array(tags)) == batches(XS, tags)
 
 
@@ -168,3 +168,9 @@ def test_arrow_rows_give_nested_lists_their_shape_and_name_a_null():
     assert rows[0]["xy"].shape == (3, 2) and rows[1]["xy"] == [[1], [2, 3]] and rows[2]["xy"] == []
     with pytest.raises(ValueError, match="Row 3 has a null in column 'xy'"):
         rows[3]
+
+
+def test_tokens_stay_integers_once_the_row_with_a_null_is_filtered_out():
+    ds = datasets.Dataset.from_dict({"x": [[5, 2**40 + 1], [None, 3], [7]]}).filter(lambda row: None not in row["x"])
+    assert [item.tolist() for item in ArrowSequences(ds["x"], gaps=True)] == [[5, 2**40 + 1], [7]]
+    assert ArrowSequences(ds["x"]).dtype == ArrowRows(ds)[0]["x"].dtype == np.int64

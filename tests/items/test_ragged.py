@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fastai.data.core import Datasets
 
-from fastai_varlen.all import Ragged
+from fastai_varlen.all import BucketDL, PadBatch, Ragged
+from fastai_varlen.datablock.blocks import ToSeq
 from tests.toys import run_python
 
 ITEMS = [np.arange(2 * n, dtype="float32").reshape(2, n) for n in (3, 0, 1, 4)]
@@ -115,3 +117,17 @@ dl = SeqDataLoaders.from_arrays(ragged, [0] * 8, valid_pct=0, bs=2, num_workers=
 print(int(sum(x.sum() for x, _ in dl)), len(ForkingPickler.dumps(ragged)) < 2000)
 """
     assert run_python(code).split() == ["360000", "True"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+@pytest.mark.parametrize("shape", [(-1,), (1, -1), (3, -1), (-1, 3), (2, -1, 3)])
+@pytest.mark.parametrize("lens", [range(20, 60), range(300, 900, 20), [0, 0, 0, 1, 50, 0, 2, 2, 2, 2, 2, 2]])
+def test_stored_batches_are_the_items_and_zeros(lens, shape, dtype):
+    rng, axis = np.random.default_rng(0), shape.index(-1)
+    xs = [rng.integers(1, 99, [n if size < 0 else size for size in shape]).astype(dtype) for n in rng.permutation(lens)]
+    dataset = Datasets(Ragged.from_list(xs, axis), [[ToSeq(PadBatch(dim=axis))]])
+    dl = BucketDL(dataset, bs=min(len(xs) // 3, 15), with_lens=True)
+    for idxs, (batch,) in zip(dl.epoch_plan(), dl, strict=True):
+        expected = PadBatch(dim=axis).collate([xs[idx] for idx in idxs])
+        assert batch.data.tolist() == expected.tolist() and batch.data.is_contiguous()
+        assert batch.lens.tolist() == [xs[idx].shape[axis] for idx in idxs] and dl.in_memory

@@ -58,6 +58,7 @@ def test_a_pickle_of_the_first_release_is_checked_by_its_lengths(now, monkeypatc
     items = [ITEMS[0], np.ones(0, "f4"), *ITEMS[1:]]
     with monkeypatch.context() as patch:
         patch.setattr(ragged_module._Buffer, "__reduce__", lambda self: (type(self), (self.file,)))
+        patch.setattr(Ragged, "__getstate__", lambda self: vars(self))
         pickled = pickle.dumps(Ragged.write(items, "store"))
     assert as_lists(pickle.loads(pickled)) == as_lists(items)
     shutil.rmtree("store")
@@ -138,6 +139,7 @@ def test_a_dtype_that_cannot_hold_a_value_is_refused(cast, dtype, misfit, fit):
 
 
 @pytest.mark.parametrize("cast", CASTS.values(), ids=CASTS)
-def test_cutting_off_fractions_is_said(cast):
-    with pytest.warns(UserWarning, match="fractions"):
-        assert as_lists(cast([[1.5]], "i2")) == [[1]]
+def test_cutting_off_fractions_is_refused(cast):
+    with pytest.raises(ValueError, match="fractions"):
+        cast([[1.5]], "i2")
+    assert as_lists(cast([[2.0]], "i2")) == [[2]]
