@@ -157,7 +157,7 @@ def formerly(old: str) -> Callable[[Method], Method]:
     "Mark a method that was released as `old`. Callers and subclasses can use either name."
     return cast(Callable, partial(_Renamed, old))
 
-# %% ../nbs/core.ipynb #75f8c3af
+# %% ../nbs/core.ipynb #c7ed6b45
 PICKLE_FORMAT = 3
 
 
@@ -183,4 +183,5 @@ class Versioned:
         return cast(dict, super().__getstate__() or {}) | {"_format": PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        getattr(super(), "__setstate__", vars(self).update)(read_state(self, state))
+        state = read_state(self, state)
+        getattr(super(), "__setstate__", vars(self).update)(state)
