@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #207d0c2a
+# %% ../nbs/all.ipynb #2d11eda6
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
 from .audio.decode import *
 from .audio.events import *
+from .audio.models import *
 from .audio.predict import *
 from .audio.read import *
 from .audio.transforms import *

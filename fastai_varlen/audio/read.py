@@ -213,10 +213,10 @@ def read_header(
     "The length, rate and channels of a recording, or an `AudioFileError` that names it."
     return _header(path, verify)
 
-# %% ../../nbs/audio/read.ipynb #6bd22068
+# %% ../../nbs/audio/read.ipynb #93abfc89
 _MARGIN = 512  # Samples at the lower of two rates, within which the resampler's filter dies away
 _MAX_UPSAMPLING = 1000
-_MAX_GAIN = 1000  # Levelling leaves a recording of nothing but hiss quiet
+MAX_GAIN = 1000  # Levelling leaves a recording of nothing but hiss quiet
 Count = TypeVar("Count", int, Ints)
 
 
@@ -321,7 +321,7 @@ def _whole_mix(path: FilePath, channel: int | None, mono: bool) -> Mix:
 def gain_to(level_db: float, path: FilePath, mix: Mix) -> np.float32:
     "What brings a whole recording to that level. `mix` has seen all of it if it measures."
     level = (mix if mix.measures else _whole_mix(path, mix.channel, mix.mono)).level
-    return np.float32(min(10 ** (level_db / 20) / level, _MAX_GAIN) if level else 1)
+    return np.float32(min(10 ** (level_db / 20) / level, MAX_GAIN) if level else 1)
 
 
 def damage_of(audio: Decoder) -> str | None:
