@@ -347,7 +347,7 @@ def SeqBlock(
     to_seq = ToSeq(pad, dim=dim, length_func=length_func, cache=cache, nan=nan)
     return TransformBlock(type_tfms=to_seq, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
-# %% ../../nbs/datablock/blocks.ipynb #47347688
+# %% ../../nbs/datablock/blocks.ipynb #def297ca
 @dataclass
 class StepTimes:
     "The time of every step of many items, one item after another."
@@ -376,15 +376,24 @@ class StepTimes:
 
     def for_plot(self, windows: Windows, idx: int) -> NDArray:
         times = self.of_window(windows, idx)
-        return np.asarray(
-            times.total_seconds()
-            if times.dtype.kind == "m"
-            else times.tz_localize(None)
-            if times.dtype.kind == "M"
-            else times
-        )
+        times = times.total_seconds() if times.dtype.kind == "m" else times
+        return np.asarray(times.tz_localize(None) if times.dtype.kind == "M" else times)
 
-# %% ../../nbs/datablock/blocks.ipynb #b482bb80
+    def at(self, owners: Ints, steps: Ints, stride: Any = None) -> pd.Index:
+        "The times of those steps, under the user's name. With the `stride` of a step, they may lie past an item's end."
+        name, lens = "time" if self.given.name is None else self.given.name, np.diff(self.bounds)[owners]
+        ahead, places = (steps - lens + 1).clip(min=0), self.bounds[owners] + np.minimum(steps, lens - 1)
+        if stride is None:
+            return self.given[places].rename(name)
+        if (found := pd.Series(self.parsed[places], name=name)).dtype.kind not in "mM":
+            return pd.Index(found + ahead * stride, name=name)
+        if found.dtype.kind == "M" and isinstance(stride, pd.offsets.Day):
+            stride = pd.DateOffset(days=stride.n)  # a local day, in every version of pandas
+        for (last, count), rows in found[ahead > 0].groupby([found, pd.Series(ahead)]).groups.items():
+            found[rows] = last + stride * int(count)
+        return pd.Index(found)
+
+# %% ../../nbs/datablock/blocks.ipynb #89e7a0c9
 @dataclass
 class Inputs:
     "Whole items with their gaps still in them, and what is known about them."
@@ -399,9 +408,11 @@ class Inputs:
     @classmethod
     def of(cls, xs: Sequence[Item] | Sequences, source: ToSeq, copy: bool = True) -> Inputs:
         "From the user's items. Unless it may `copy` them into one buffer, arrays are held as they are."
+        if isinstance(source.dim, tuple):
+            raise ValueError(f"A factory's items have one time axis, and got `dim={source.dim}`. Use a `DataBlock`.")
         if isinstance(xs, Sequences):
             return cls(xs, is_stored=True)
-        channels, dim, arrays = shared_columns(xs := list(map(unnested, xs))), cast(int, source.dim), list(xs)
+        channels, dim, arrays = shared_columns(xs := list(map(unnested, xs))), source.dim, list(xs)
         for idx, x in enumerate(xs):
             if source.schema is not None or isinstance(x, pd.DataFrame | pd.Series) or not copy:
                 with DrawScope(0, 0, idx):
@@ -443,16 +454,3 @@ class Inputs:
                 view[...] = source.fill(view, times and times.of_window(spans, at))
         filled.finite = True
         return filled
-
-    def locate(self, owners: Ints, steps: Ints | None = None) -> pd.DataFrame:
-        "A row for each of `owners`, with its ids, and with the time of its step if the items have times."
-        frame = (
-            pd.DataFrame(index=range(len(owners))) if self.ids is None else self.ids.iloc[owners].reset_index(drop=True)
-        )
-        if steps is not None and self.times is not None:
-            frame[self.time_name] = self.times.given[self.times.bounds[owners] + steps]
-        return frame
-
-    @property
-    def time_name(self) -> Hashable:
-        return "time" if self.times is None or self.times.given.name is None else self.times.given.name

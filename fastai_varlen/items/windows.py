@@ -200,10 +200,6 @@ class StepGrid:
         "The nearest grid that leaves out no step."
         return StepGrid(self.width, min(self.hop, self.width), self.tail.replace("drop", "shift"), 0)
 
-# %% ../../nbs/items/windows.ipynb #34485c51
-def window_weights(owners: Ints, starts: NDArray, ends: NDArray) -> NDArray[np.float64]:
-    return Windows(owners, starts, ends - starts).weights()
-
 # %% ../../nbs/items/windows.ipynb #eac33d42
 _CHUNK = 2**20  # Values that a pass over a trace holds at once
 

@@ -30,7 +30,7 @@ from ..training.stitching import decode_scores
 # %% auto #0
 __all__ = ['predict_sequences']
 
-# %% ../../nbs/tools/predict.ipynb #9bf7fe65
+# %% ../../nbs/tools/predict.ipynb #67dca3a0
 @dataclass
 class _Layout:
     "What `to_frame` needs, without the learner or the items."
@@ -59,26 +59,12 @@ class _Layout:
                 np.concatenate([np.arange(len(one)) for one in scores]),
             )
         keys = pd.DataFrame({"item": owners}) if self.ids is None else self.ids.iloc[owners].reset_index(drop=True)
-        if steps is not None and (times := self._times(owners, steps)) is not None:
+        if steps is not None and self.times is not None and (self.stride is not None or not self.horizon):
+            times = self.times.at(owners, steps, self.stride if self.horizon else None)
             keys[times.name] = times
         elif steps is not None and "start" not in more:
             more = {"step": steps} | more
         return beside(keys, pd.DataFrame(more, keys.index))
-
-    def _times(self, owners: Ints, steps: Ints) -> pd.Index | None:
-        if (times := self.times) is None or (self.horizon and self.stride is None):
-            return None
-        name, lens = "time" if times.given.name is None else times.given.name, np.diff(times.bounds)[owners]
-        ahead, places = (steps - lens + 1).clip(min=0), times.bounds[owners] + np.minimum(steps, lens - 1)
-        if not self.horizon:
-            return times.given[places].rename(name)
-        found = pd.Series(times.parsed[places], name=name)
-        stride = pd.DateOffset(days=self.stride.n) if isinstance(self.stride, pd.offsets.Day) else self.stride
-        if found.dtype.kind not in "mM":
-            return pd.Index(found + ahead * stride, name=name)
-        for (last, count), rows in found[ahead > 0].groupby([found, pd.Series(ahead)]).groups.items():
-            found[rows] = last + (self.stride if found.dtype.kind == "m" else stride) * int(count)
-        return pd.Index(found)
 
     def values(self, scores: NDArray) -> pd.DataFrame:
         "The columns for `(rows, outputs)`."
@@ -129,7 +115,7 @@ def _layout(learn: Learner, scores: list[Tensor], inputs: Inputs | None) -> _Lay
         layout.names = [at if schema.channels is None else schema.channels[at] for at in schema.forecast_channels]
     return layout
 
-# %% ../../nbs/tools/predict.ipynb #2fbb8aca
+# %% ../../nbs/tools/predict.ipynb #74b32cbe
 def predict_sequences(
     learn: Learner,  # Trained on whole items or on windows, and perhaps exported
     xs: Any,  # What `test_dl` takes: a list of items, a `Ragged`, or a long table
@@ -158,7 +144,7 @@ def predict_sequences(
         agg = (None if dls.window_label else "mean") if agg == "auto" else agg
         inputs, _ = dls.read_inputs(xs, static)
         cut = dls.cut(inputs, hop, every=agg is None)
-        scores, windows = dls.window_scores(learn, inputs, cut, agg, k), cut if agg is None or schema.horizon else None
+        scores, windows = dls.scores(learn, inputs, cut, agg, k), cut if agg is None or schema.horizon else None
     found = Predictions(scores)
     found.ids = None if inputs is None or inputs.ids is None else id_array(inputs.ids)
     found._layout = replace(_layout(learn, scores, inputs), windows=windows)
