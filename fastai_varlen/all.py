@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #2d11eda6
+# %% ../nbs/all.ipynb #6e8a5c58
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -39,7 +39,6 @@ from .loaders.stream import *
 from .nn.layers import *
 from .nn.losses import *
 from .nn.models import *
-from .nn.packed import *
 from .nn.pretrained import *
 from .nn.rocket import *
 from .packed.run import *

@@ -22,7 +22,7 @@ from ..batch.core import Carrier, Device, lens_as, lens_to_mask, plain
 from ..core import Ints
 
 # %% auto #0
-__all__ = ['fill_padding']
+__all__ = []
 
 # %% ../../nbs/nn/packed.ipynb #ec009261
 def real_lens(x: Tensor, lens: Tensor | None, device: Device | None = None) -> Tensor:
@@ -34,7 +34,7 @@ def real_lens(x: Tensor, lens: Tensor | None, device: Device | None = None) -> T
         raise ValueError(f"`lens` must be {len(x)} integers, one for each item, not {lens.dtype} {tuple(lens.shape)}.")
     return lens
 
-# %% ../../nbs/nn/packed.ipynb #46884f85
+# %% ../../nbs/nn/packed.ipynb #caf02d50
 def fill_padding(
     x: Tensor,  # `(bs, channels, time)`
     lens: Tensor | None,
@@ -407,3 +407,137 @@ def convolve_row(
         windows = F.pad(steps, (0, 0, before, after)).unfold(0, before + after + 1, stride)[..., ::dilation]
         return F.linear(windows.flatten(1), conv.weight.flatten(1), conv.bias)
     return _ProductForEachTap.apply(steps, conv.weight, conv.bias, range(-before, after + 1, dilation), stride)
+
+# %% ../../nbs/nn/packed.ipynb #b8b1a519
+import warnings
+from collections.abc import Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_map
+
+from fastai_varlen.batch.core import Padded, built, jagged
+from fastai_varlen.planning.plan import cheapest_groups
+
+# %% ../../nbs/nn/packed.ipynb #7e4dba5f
+Check = Callable[[], None]
+_WAITING: ContextVar[list[Check] | None] = ContextVar("waiting_checks", default=None)
+
+# %% ../../nbs/nn/packed.ipynb #330a597c
+@contextmanager
+def postponed(checks: list[Check]) -> Iterator[None]:
+    "While entered, checks that would wait for a device are added to `checks`, for the caller to run."
+    token = _WAITING.set(checks)
+    try:
+        yield
+    finally:
+        _WAITING.reset(token)
+
+# %% ../../nbs/nn/packed.ipynb #e36aa1c2
+_WEIGHTS_COST, _LAYER_COST = 10, 2.5e6  # In steps; in products of a weight and a value
+_MAX_COST = 1000
+
+
+def _rows_of(field: object, rows: list[int], bs: int) -> object:
+    if isinstance(field, Carrier):
+        return field.take(rows)
+    if isinstance(field, Tensor):
+        return field[rows] if field.shape[:1] == (bs,) else field
+    if isinstance(field, Mapping):
+        return {key: _rows_of(entry, rows, bs) for key, entry in field.items()}
+    if not isinstance(field, list | tuple):
+        return field
+    if len(field) == bs and not any(isinstance(one, Tensor | Carrier) for one in field):  # a batch of texts, say
+        return [field[row] for row in rows]
+    return type(field)([_rows_of(one, rows, bs) for one in field])
+
+
+def _widened(part: Tensor, shape: Sequence[int], batch_axis: int, side: str) -> Tensor:
+    missing = [0 if axis == batch_axis else n - part.shape[axis] for axis, n in enumerate(shape)]
+    ends = [end for n in reversed(missing) for end in ((0, n) if side == "right" else (n, 0))]
+    return F.pad(part, ends) if any(missing) else part
+
+
+def _joined(groups: Sequence[Ints], side: str, *parts: Any) -> object:
+    "One output of the model, from that of each group."
+    first, sizes, back = parts[0], list(map(len, groups)), np.concatenate(groups).argsort()
+    if not isinstance(first, Tensor):
+        if all(part is first or part == first for part in parts):
+            return first
+        raise TypeError(f"The model returns a {type(first).__name__}, which cannot be joined across groups of items.")
+    if not first.ndim:  # a mean over items, such as a loss
+        return sum(part * size for part, size in zip(parts, sizes)) / sum(sizes)
+    if first.is_nested:
+        items = [item for part in parts for item in part.unbind()]
+        return jagged(torch.cat([items[at] for at in back]), [len(items[at]) for at in back])
+    axis = next((axis for axis in range(first.ndim) if [part.shape[axis] for part in parts] == sizes), None)
+    if axis is None:
+        raise ValueError(
+            f"The model gives the shape {tuple(first.shape)} for {sizes[0]} item(s), so its rows are not items and "
+            "cannot be put back in order. Return `(bs, ...)`, or do not pack."
+        )
+    shape = [max(along) for along in zip(*(part.shape for part in parts))]
+    joined = torch.cat([_widened(part, shape, axis, side) for part in parts], axis)
+    return joined.index_select(axis, torch.from_numpy(back).to(joined.device, non_blocking=True))
+
+# %% ../../nbs/nn/packed.ipynb #8af08397
+def run_by_length(
+    fields: Sequence[object],  # The inputs of a batch, with at least one `Padded` or `DictBatch`
+    run: Callable[[Sequence[object]], object],  # Gives the output for some items of each
+    call_cost: float,  # Of one more call, in steps
+) -> object:
+    "What `run(fields)` gives, from groups of like length."
+    extents = [field.extent for field in fields if isinstance(field, Carrier)]
+    costs = np.sum([extent.lens.reshape(len(extent.lens), -1).prod(1).numpy() for extent in extents], axis=0)
+    groups = cheapest_groups(costs, call_cost)
+    if len(groups) < 2:
+        return run([field.with_data(built(field.data)) if isinstance(field, Padded) else field for field in fields])
+    return run_in_groups(fields, run, groups, extents[0].side)
+
+# %% ../../nbs/nn/packed.ipynb #aee6201c
+def run_in_groups(
+    fields: Sequence[object], run: Callable[[Sequence[object]], object], groups: Sequence[Ints], side: str
+) -> object:
+    "As `run_by_length`, for `groups` of rows that hold each row once. Outputs are padded on `side`."
+    outputs = [run([_rows_of(field, group.tolist(), sum(map(len, groups))) for field in fields]) for group in groups]
+    return tree_map(partial(_joined, groups, side), *outputs)
+
+# %% ../../nbs/nn/packed.ipynb #f4de79db
+def default_call_cost(model: nn.Module) -> float:
+    "The steps that `model` could compute in the time that one more call takes."
+    layers = [one for one in model.modules() if not isinstance(one, nn.Embedding) and not any(one.children())]
+    n_weights = sum(weights.numel() for one in layers for weights in one.parameters())
+    n_starts = sum(
+        8 if isinstance(one, _ConvNd | nn.RNNBase) else 1 for one in layers
+    )  # those are prepared for each shape
+    on_cpu = min(_WEIGHTS_COST + _LAYER_COST * n_starts / max(n_weights, 1), _MAX_COST)
+    return call_cost_on(next(model.parameters(), torch.empty(0)).device, on_cpu)
+
+# %% ../../nbs/nn/packed.ipynb #4c3b3d3d
+def check_call_cost(call_cost: float | None) -> None:
+    if call_cost is not None and not (isinstance(call_cost, int | float | np.number) and call_cost >= 0):
+        raise ValueError(f"`call_cost` is a number of steps, 0 or more, not {call_cost!r}.")
+
+
+def has_batch_stats(model: nn.Module) -> str | None:
+    "The name of a layer whose result depends on an item's batch-mates."
+    return next((name or "model" for name, one in model.named_modules() if isinstance(one, _BatchNorm)), None)
+
+
+def warn_of_regrouping(model: nn.Module, knows_lens: bool) -> None:
+    "Say what will differ from a padded run."
+    if name := has_batch_stats(model):
+        warnings.warn(
+            f"The BatchNorm layer `{name}` will take its batch statistics from each group of like length, and not from "
+            "the whole batch, so training will differ from a padded run. Use `StepNorm` or `nn.LayerNorm` instead.",
+            stacklevel=3,
+        )
+    if not knows_lens:
+        warnings.warn(
+            "The model's `forward` takes no `lens` or `mask`, so it ignores lengths and reads padding as data. Packed, "
+            "it gets less padding, so its outputs will differ from a padded run's. Let it take `lens` or `mask`.",
+            stacklevel=3,
+        )

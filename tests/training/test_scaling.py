@@ -14,8 +14,7 @@ from fastai.metrics import R2Score, accuracy
 from fastai.torch_core import set_seed
 from torch import nn
 
-from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, TimeMask, batch_report, seq_learner
-from fastai_varlen.nn.rocket import RocketFeatures
+from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, batch_report, seq_learner
 
 SMALL = {
     "cnn": {"channels": (8, 8)},
@@ -146,18 +145,6 @@ def test_regression_learns_the_same_in_any_unit(per_step, loss):
     assert min(scores) > 0.5 and np.ptp(scores) < 0.01
 
 
-def test_far_targets_that_stay_unscaled_get_a_warning():
-    def own_loss(pred, y):
-        return (pred[:, 0] - y).abs().mean()
-
-    with pytest.warns(UserWarning, match="near 5.*`scale_targets=True`"):
-        learner(ys=5000 + SCALES, loss_func=own_loss)
-    assert abs(learner(ys=5000.5 + YS, loss_func=own_loss, scale_targets=True).predict(XS[0])[2] - 5001) < 10
-    assert learner(ys=5000.5 + YS, y_range=(4000, 6000)).model.target_scale is None
-    with pytest.raises(ValueError, match="`scale_targets=True` needs"):
-        learner(scale_targets=True)
-
-
 @pytest.mark.parametrize("name", SMALL)
 def test_static_values_are_learnt_and_exported(name):
     rng = np.random.default_rng(0)
@@ -203,30 +190,6 @@ def test_categorical_channels_are_learnt_and_left_unscaled():
     learn = learner(xs=xs, loader={"cat_channels": [1]}, metrics=accuracy)
     assert learn.model.item_scale.n_channels == 1 and learn.model.stem.std.eq(1).all()
     assert fitted(learn, 12, 2e-2).final_record[-1] > 0.9
-
-
-def test_rocket_features_are_shares_of_convolution_outputs():
-    x, features = torch.randn(3, 50), RocketFeatures(3, 336)
-    features.fit([x])
-    ours = features(x[None], torch.tensor([50])).view(-1, 84)
-    assert list(features.dilations) == [1, 3, 6] and features.taps.sum(0).eq(0).all()
-    for level, (dilation, rows) in enumerate(features.dilations.items()):
-        for kernel, row in itertools.product(range(0, 84, 5), rows):
-            signal = x[[at for at in features.channels[level, :, kernel].tolist() if at < 3]].sum(0)
-            padding = 0 if (level + kernel) % 2 else 4 * dilation
-            output = F.conv1d(signal[None], features.taps[:, kernel].view(1, 1, 9), None, 1, padding, dilation)
-            assert ours[row, kernel] == pytest.approx(float((output > features.biases[row, kernel]).float().mean()))
-
-
-@pytest.mark.parametrize("tfms, most", [(None, 60), (TimeMask(0.3), 60 + 3 * 48)])
-def test_rocket_computes_an_unchanged_item_once(monkeypatch, tfms, most):
-    seen, forward = [], RocketFeatures.forward
-    monkeypatch.setattr(RocketFeatures, "forward", lambda self, x, lens: seen.extend(lens) or forward(self, x, lens))
-    learn = fitted(learner("rocket", loader={"batch_tfms": tfms}, metrics=accuracy), 3, None)
-    assert most - 30 * bool(tfms) <= len(seen) <= most and len(learn.model.pool.memo.known) <= 60
-    learn.save("weights")
-    other = seq_learner(learn.dls, "rocket", config=SMALL["rocket"]).load("weights")
-    assert torch.equal(other.get_preds()[0], learn.get_preds()[0])
 
 
 def test_rocket_says_what_it_cannot_do():

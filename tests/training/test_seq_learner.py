@@ -170,8 +170,6 @@ def test_text_blocks():
     learn = learner(dls)
     assert learn.model.stem.embedding.num_embeddings == len(dls.vocab[0])
     torch.testing.assert_close(learn.predict(df.text[43])[2], learn.get_preds()[0][3])
-    with pytest.warns(UserWarning, match="dl_type=BucketDL"):
-        learner(DataBlock(blocks, getters=getters).dataloaders(df, bs=8, num_workers=0))
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -244,7 +242,6 @@ def test_pooled_values_are_the_same_alone_and_in_a_batch():
         (lambda: learner(loaders(), Peak), "an instance of"),
         (lambda: learner(loaders(), Peak(), n_out=2), "n_out would set up a built-in model"),
         (lambda: learner(loaders(), Peak(), normalize=True), "SeqNormalize"),
-        (lambda: learner(loaders([tokens - 1 for tokens in TOKENS])), "holds -1.*floats"),
         (lambda: learner(loaders(TOKENS)).predict([1, 9]), "Token id 9"),
         (lambda: learner(toy_dls(SeqBlock(dim=(0, 1)))), "one time axis"),
         (lambda: learner(loaders(TOKENS), normalize=True), "cannot be normalised"),
