@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #6e8a5c58
+# %% ../nbs/all.ipynb #e26b9848
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -39,7 +39,6 @@ from .loaders.stream import *
 from .nn.layers import *
 from .nn.losses import *
 from .nn.models import *
-from .nn.pretrained import *
 from .nn.rocket import *
 from .packed.run import *
 from .packed.tensor import *
@@ -52,6 +51,7 @@ from .tools.report import *
 from .tools.testing import *
 from .tools.tune import *
 from .training.callback import *
+from .training.huggingface import *
 from .training.learner import *
 
 # %% ../nbs/all.ipynb #a7078997

@@ -115,3 +115,42 @@ def mean_loss(model, items):
     """The model's own loss, worked out item by item."""
     counts = [n_targets(model, item) for item in items]
     return sum(alone(model, item).loss * n for item, n in zip(items, counts) if n) / sum(counts)
+
+
+# Small sizes under each name that a config may have for them. Windows are shorter than the items.
+SMALL = {
+    16: "hidden_size d_model n_embd emb_dim dim embedding_size intermediate_size d_ff encoder_ffn_dim decoder_ffn_dim "
+    "ffn_dim hidden_dim word_embed_proj_dim pooler_hidden_size d_inner output_hidden_size input_embedding_size "
+    "output_embedding_size",
+    2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads num_key_value_heads "
+    "block_size",
+    8: "head_dim d_kv d_head",
+    4: "sliding_window local_attention attention_window",
+    N_TOKENS: "vocab_size",
+    1: "num_random_blocks",
+    0.3: "initializer_range init_std",
+}
+
+
+def tiny(family, head, **settings):
+    """A random model of that `model_type`, with the head of `AutoModelFor{head}`."""
+    known = hf.AutoConfig.for_model(family).to_dict()
+    sizes = {name: size for size, names in SMALL.items() for name in names.split() if name in known}
+    ids = {"pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 0}
+    config = hf.AutoConfig.for_model(family, **sizes | ids | {"num_labels": N_CLASSES} | settings)
+    model = getattr(hf, f"AutoModelFor{head}").from_config(config).eval()
+    with torch.no_grad():
+        model.get_input_embeddings().weight[1].normal_()  # in a trained model, the padding's row is not zero
+    return model
+
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *(f"w{n}" for n in range(N_TOKENS - 5))]
+
+
+def tokenizer(**settings):
+    return hf.BertTokenizer(vocab={word: at for at, word in enumerate(WORDS)}, **settings)
+
+
+def words(n):
+    return " ".join(WORDS[at] for at in tokens(n, low=5))

@@ -227,7 +227,7 @@ class DictBatches(JoinsAsItems):
     def unpad(self) -> list[DictItem]:
         return [item for batch in self.batches for item in batch.unpad()]
 
-# %% ../../nbs/batch/dicts.ipynb #4258debf
+# %% ../../nbs/batch/dicts.ipynb #9649bad7
 @dataclass(eq=False, repr=False)
 class DictBatch(JoinsAsItems, Carrier):
     "A batch of dicts. Index it by key, as you would the result of `collate`."
@@ -263,15 +263,17 @@ class DictBatch(JoinsAsItems, Carrier):
         "`(bs,)`, as for a TensorDict."
         return torch.Size([len(self.item_lens)])
 
+    def column(self, path: KeyPath) -> Sequence:
+        "One entry of each item, without padding."
+        entry, lens = self.entries[path], self.entry_lens.get(path)
+        if path in self.named.pad:
+            return [real_part(row, n, 0, self.side) for row, n in zip(entry, self.entry_lens[path])]
+        return list(entry) if lens is None else entry.split(lens)
+
     def unpad(self) -> list[DictItem]:
         "The items, on the CPU and without padding."
-        columns = self.to("cpu").entries
-        for path, lens in self.entry_lens.items():
-            if path in self.named.pad:
-                columns[path] = [real_part(row, n, 0, self.side) for row, n in zip(columns[path], lens)]
-            else:
-                columns[path] = columns[path].split(lens)
-        items = [DictItem(as_tree(dict(zip(columns, values)))) for values in zip(*columns.values())]
+        rows = zip(*map(self.to("cpu").column, self.entries))
+        items = [DictItem(as_tree(dict(zip(self.entries, values)))) for values in rows]
         for item in items:
             item.set_meta(self)
         return items

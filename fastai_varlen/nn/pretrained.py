@@ -28,7 +28,7 @@ from .losses import CTCLoss, MaskedCrossEntropy, Scores
 from .packed import argument_names, asked_for, inner_model
 
 # %% auto #0
-__all__ = ['ModelLoss']
+__all__ = []
 
 # %% ../../nbs/nn/pretrained.ipynb #4590fefc
 def looks_pretrained(model: object) -> bool:
@@ -214,7 +214,7 @@ def usual_loss(model: Pretrained, labels: Tensor) -> BaseLoss | nn.Module:
         return MSELossFlat()
     return BCEWithLogitsLossFlat() if labels.is_floating_point() else CrossEntropyLossFlat()
 
-# %% ../../nbs/nn/pretrained.ipynb #652560c5
+# %% ../../nbs/nn/pretrained.ipynb #954c7f96
 class ModelLoss(nn.Module):
     "The loss that the model returns when it is given `labels`. It needs `VarLenCallback`."
 
