@@ -1,10 +1,8 @@
-"""Padding against randomness, and the cost of planning, beside fastai's `SortedDL` and lhotse."""
+"""Padding against randomness, beside fastai's `SortedDL` and lhotse."""
 
 from __future__ import annotations
 
-import tracemalloc
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +11,8 @@ from fastai.text.data import SortedDL
 from fastai.torch_core import set_seed
 
 from benchmarks.data import asterisk_folder, heavy_tail, uniform
-from benchmarks.harness import Table, alternate
-from fastai_varlen.all import batch_repeat, get_audio_files, padding_waste, plan_batches
+from benchmarks.harness import Table
+from fastai_varlen.all import StreamDL, batch_repeat, get_audio_files, padding_waste, plan_batches
 
 BS, EPOCHS = 32, 10
 Planner = Callable[[int], Any]  # From the epoch to its batches
@@ -39,11 +37,17 @@ def lhotse_buckets(lens: np.ndarray, budget: int) -> Planner:
     return batches
 
 
+def our_stream(lens: np.ndarray, budget: int) -> StreamDL:
+    zeros = np.zeros(lens.max(), np.float32)
+    return StreamDL([(zeros[:n], idx) for idx, n in enumerate(lens)], budget=budget, shuffle=True, seed=0)
+
+
 def planners(lens: np.ndarray) -> dict[str, Planner]:
     def ours(**settings: Any) -> Planner:
         return lambda epoch: plan_batches(lens, shuffle=True, epoch=epoch, **settings)
 
     budget = int(BS * lens.mean())
+    stream = our_stream(lens, budget)
     return {
         "Random batches": ours(bs=BS, mix=1),
         "Frozen sort": ours(bs=BS, mix=0),
@@ -53,6 +57,7 @@ def planners(lens: np.ndarray) -> dict[str, Planner]:
         "Ours, drop_last": ours(bs=BS, drop_last=True),
         "lhotse, budget": lhotse_buckets(lens, budget),
         "Ours, budget": ours(budget=budget),
+        "Ours as a stream, budget": lambda epoch: [y.numpy() for _, y in stream],
     }
 
 
@@ -69,39 +74,15 @@ def quality() -> list[dict[str, str]]:
     return list(rows.values())
 
 
-def cost() -> list[dict[str, str]]:
-    lens, huge = heavy_tail(1_000_000), heavy_tail(10_000_000)
-    peer = SortedDL(range(len(lens)), res=lens.tolist(), bs=BS, shuffle=True, num_workers=0)
-    settings: dict[str, Any] = {"Ours": {"bs": BS}, "Ours, budget": {"budget": int(BS * lens.mean())}}
-    ours = {name: partial(plan_batches, lens, shuffle=True, **one) for name, one in settings.items()}
-    seconds = alternate({"fastai SortedDL": peer.get_idxs, **ours})
-    rows = []
-    for name, value in seconds.items():
-        rows.append(
-            {"Method": name, "1M items": f"{value:.2f} s", "Ratio": f"{value / seconds['fastai SortedDL']:.2f}"}
-        )
-        if name in settings:
-            tracemalloc.start()
-            plan_batches(huge, shuffle=True, **settings[name])
-            rows[-1]["Peak memory, 10M items"] = f"{(tracemalloc.get_traced_memory()[1] + huge.nbytes) / 1e6:.0f} MB"
-            tracemalloc.stop()
-    return rows
-
-
 def run() -> list[Table]:
     return [
         Table(
             "Waste and repeat",
             "Each cell is waste / repeat over ten epochs at `bs=32` with the default `mix`; less of both is better. "
             "The budget is 32 × the mean length, and the number of batches follows in brackets. lhotse is its "
-            "`DynamicBucketingSampler` with 30 buckets. `drop_last`, fastai's default for training, makes every batch "
+            "`DynamicBucketingSampler` with 30 buckets, which also reads a stream; "
+            "ours has its default buffer of 10,000 items. `drop_last`, the default for training, makes every batch "
             "full; without it our planner puts the one short batch where it saves the most padding.",
             quality(),
-        ),
-        Table(
-            "The cost of planning",
-            "One shuffled epoch of Heavy tail lengths at `bs=32`; medians of five alternating rounds. Memory is the "
-            "peak that `tracemalloc` sees, plus the lengths themselves.",
-            cost(),
         ),
     ]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from benchmarks.data import heavy_tail
-from benchmarks.harness import Table, alternate
-from fastai_varlen.all import PadBatch, SeqDataLoaders, batch_repeat, choose_widths
+from benchmarks.harness import Table
+from fastai_varlen.all import PadBatch, SeqDataLoaders, batch_repeat
 
 BS, EPOCHS = 64, 3
 LENS = heavy_tail()
@@ -63,18 +62,6 @@ def compilations(settings: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def choosing() -> list[dict[str, str]]:
-    sets = {
-        "Heavy tail": heavy_tail(10**6),
-        "Uniform to 10 million": np.random.default_rng(0).integers(1, 10**7, 10**6),
-    }
-    seconds = alternate({name: partial(choose_widths, lens, 8) for name, lens in sets.items()}, rounds=3)
-    return [
-        {"Lengths": name, "Distinct": f"{len(np.unique(lens)):,}", "Time": f"{seconds[name]:.2f} s"}
-        for name, lens in sets.items()
-    ]
-
-
 def run() -> list[Table]:
     return [
         Table(
@@ -86,5 +73,4 @@ def run() -> list[Table]:
             "mean length. The powers of two run from 64 to 8,192.",
             [{"Batches": name, **compilations(settings)} for name, settings in SETTINGS.items()],
         ),
-        Table("Choosing widths", "`choose_widths(lens, 8)` on a million generated lengths; median of 3.", choosing()),
     ]

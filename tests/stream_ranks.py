@@ -14,7 +14,7 @@ from fastai.torch_core import rank_distrib, set_seed
 from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastai_varlen.all import SeqDataLoaders, StreamDL, seq_learner
+from fastai_varlen.all import SeqDataLoaders, SeqNormalize, StreamDL, seq_learner
 
 N = 96
 
@@ -36,9 +36,12 @@ class ByWorker(IterableDataset):
         return map(item, self.ids() if info is None else self.ids()[info.id :: info.num_workers])
 
 
-class ShortShard(ByWorker):
+class OwnShard(ByWorker):
+    def __init__(self, edge=N // 2):
+        self.edge = edge
+
     def ids(self):
-        return range(0, 10) if rank_distrib() else range(10, N)
+        return range(0, self.edge) if rank_distrib() else range(self.edge, N)
 
 
 def in_files(n_shards, by_node=False):
@@ -50,9 +53,8 @@ def in_files(n_shards, by_node=False):
 
 
 SOURCES = {
-    "function": lambda: read,
     "by worker": ByWorker,
-    "short shard": ShortShard,
+    "own shard": OwnShard,
     "four files": lambda: in_files(4),
     "three files": lambda: in_files(3),
     "split by node": lambda: in_files(4, by_node=True),
@@ -82,7 +84,7 @@ def learner(source, **kwargs):
 
 
 def trained(source):
-    learn = learner(source).add_cb(seen := Seen())
+    learn = learner(source, **{"sharded": True} if isinstance(source, OwnShard) else {}).add_cb(seen := Seen())
     with learn.distrib_ctx():
         learn.fit(2)
         preds, targets = learn.get_preds()
@@ -109,6 +111,22 @@ def resumed():
     return unbroken.ids, again.ids
 
 
+def refusal(source, **kwargs):
+    learn = learner(source, num_workers=0, **kwargs)
+    try:
+        with learn.distrib_ctx():
+            learn.fit(1)
+    except ValueError as error:
+        return str(error)
+
+
+def normalised():
+    learn = learner(OwnShard(), num_workers=0, sharded=True, buffer_size=N, batch_tfms=SeqNormalize())
+    with learn.distrib_ctx():
+        learn.fit(1)
+    return [value.item() for value in learn.dls.valid.after_batch.fs[0].stats[0]]
+
+
 def one_item():
     learn = learner([item(0)], vocab=["a", "b"], num_workers=0, n_batches=2)
     with learn.distrib_ctx():
@@ -123,6 +141,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}/store", rank=rank_distrib(), world_size=2)
     results = {name: trained(make()) for name, make in SOURCES.items()}
     results["plain"] = [int(idx) for x, _ in StreamDL(read, bs=5, buffer_size=20) for idx in x[:, 0]]
+    results["refusals"] = refusal(OwnShard()), refusal(OwnShard(10), sharded=True)
+    results["statistics"] = normalised()
     torch.save(
         results | {"resumed": resumed(), "one item": one_item()}, os.path.join(sys.argv[1], f"{rank_distrib()}.pt")
     )

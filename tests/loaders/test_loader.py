@@ -1,6 +1,7 @@
 """`BucketDL` by itself: lengths, limits, epochs, workers and clones."""
 
 import pickle
+import pickletools
 import random
 
 import numpy as np
@@ -9,11 +10,23 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import SkipItemException
-from fastai.data.transforms import IndexSplitter
-from fastai.torch_core import set_seed
+from fastai.data.transforms import IndexSplitter, Normalize
+from fastai.torch_core import TensorImage, set_seed
+from fastai.vision.augment import Resize, aug_transforms
 from fasttransform import ItemTransform, Transform
 
-from fastai_varlen.all import BucketDL, Interpolate, PadBatch, PlannedDL, RepeatPad, SeqBlock, TensorSeq
+from fastai_varlen.all import (
+    BucketDL,
+    Interpolate,
+    PackedTensor,
+    PadBatch,
+    PlannedDL,
+    RepeatPad,
+    SeqBlock,
+    SeqDataLoaders,
+    SeqNormalize,
+    TensorSeq,
+)
 from tests.toys import LENGTHS, VALID, batch_lengths, flat, itself, parity, toy_block, toy_dls
 
 DATA = [(flat(n), n % 2) for n in LENGTHS]
@@ -334,3 +347,70 @@ def test_a_stored_state_of_format_1_gives_the_same_batches():
     dl = BucketDL([(torch.ones(n), n) for n in range(1, 13)], 3, shuffle=True)
     dl.load_state_dict({"format": 1, "seed": 5, "epoch": 1, "batches": 2, "plan": 140335003})
     assert [y.tolist() for _, y in dl] == [[11, 9, 8], [6, 1, 5]]
+
+
+class ForImages(Transform):
+    def encodes(self, x: TensorImage):
+        return -x
+
+
+@pytest.mark.parametrize(
+    "tfms",
+    [
+        {"item_tfms": Resize(8)},
+        {"batch_tfms": aug_transforms()},
+        {"batch_tfms": [jitter, ForImages()]},
+        {"batch_tfms": Normalize()},
+    ],
+)
+def test_a_transform_that_could_never_act_is_refused(tfms):
+    with pytest.raises(TypeError, match="SeqNormalize"):
+        toy_block(**tfms).dataloaders(LENGTHS, num_workers=0)
+
+
+def test_a_transform_is_checked_when_it_is_added_and_on_what_those_before_it_give():
+    def as_image(x: TensorSeq) -> TensorImage:
+        return TensorImage(x)
+
+    dls = toy_dls(num_workers=0)
+    expected = -dls.valid.one_batch()[0]
+    dls.add_tfms([ForImages()], "after_batch")
+    with pytest.raises(TypeError, match="`ForImages` would never act"):
+        dls.valid.one_batch()
+    dls.valid.after_batch = [as_image, ForImages()]
+    assert dls.valid.one_batch()[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("shape, dim, channels", [((3, -1), -1, 3), ((-1, 5), 0, 5), ((-1,), -1, 1)])
+def test_the_loaders_tell_their_channels_and_width(shape, dim, channels):
+    xs = [torch.randn([n if size < 0 else size for size in shape]) for n in (4, 9, 6)]
+    dls = SeqDataLoaders.from_arrays(xs, list("aba"), dim=dim, valid_pct=0)
+    assert (dls.vars, dls.len) == (channels, 9)
+
+
+def test_tsai_builds_a_learner_from_the_loaders():
+    tsai = pytest.importorskip("tsai.models.utils")
+    from tsai.models.FCN import FCN
+
+    model = tsai.build_ts_model(FCN, dls=toy_dls(), layers=[4, 4, 4])
+    assert model(torch.ones(3, 2, 20)).shape == (3, 2)
+
+
+def test_an_exported_loader_holds_its_settings_and_no_helper_class():
+    dl = BucketDL(DATA, budget=300, n_widths=3, shuffle=True, wgts=np.ones(60), seed=7)
+    stored = pickle.dumps(dl.new([]), protocol=2)
+    names = {name for op, name, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
+    assert [name.split()[1] for name in names if name.startswith("fastai_varlen.loaders")] == ["BucketDL"]
+    again = pickle.loads(stored).new(DATA, shuffle=True)
+    assert (again.budget, again.widths, again.seed, again.wgts) == (300, dl.widths, 7, None)
+
+
+@pytest.mark.parametrize("dim, per_step", [(-1, False), (0, False), (-1, True)])
+def test_a_packed_pass_gives_the_real_steps_of_the_padded_one(dim, per_step, workers):
+    xs = [(5 + torch.randn(3, n)).movedim(-1, dim) for n in LENGTHS]
+    ys = [np.arange(n) % 2 for n in LENGTHS] if per_step else list("ab") * 30
+    dl = SeqDataLoaders.from_arrays(xs, ys, dim=dim, bs=8, batch_tfms=SeqNormalize(), num_workers=workers).valid
+    for (x, y), (padded, expected) in zip(dl.view(lens=True, steps=True), dl.view(lens=True), strict=True):
+        assert isinstance(x, PackedTensor) and x.steps().untyped_storage().nbytes() == 12 * x.lens.sum()
+        assert all(torch.allclose(a, b, atol=1e-6) for a, b in zip(x.unbind(), padded.unpad(), strict=True))
+        assert torch.equal(y, expected)

@@ -114,7 +114,7 @@ def test_workers_share_out_the_items(source):
     assert sorted(flat(StreamDL(source, bs=8, buffer_size=64, shuffle=True, num_workers=2))) == list(range(N))
 
 
-class DividesByRank(IterableDataset):
+class IgnoresWorkers(IterableDataset):
     def __iter__(self):
         return read()
 
@@ -126,8 +126,8 @@ def test_a_source_that_cannot_be_strided_or_does_not_shard_is_refused_with_advic
     with pytest.raises(ValueError, match="num_workers=1"):
         one_pass(Unseeded())
     with pytest.raises(ValueError, match='sharded="processes"'):
-        one_pass(DividesByRank(), sharded=True)
-    assert one_pass(Unseeded(), num_workers=1) == one_pass(DividesByRank(), sharded="processes") == list(range(N))
+        one_pass(IgnoresWorkers(), sharded=True)
+    assert one_pass(Unseeded(), num_workers=1) == one_pass(IgnoresWorkers(), sharded="processes") == list(range(N))
     assert one_pass(DividesItself(), sharded=True) == list(range(N))
 
 

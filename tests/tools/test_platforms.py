@@ -5,7 +5,7 @@ import multiprocessing
 import pytest
 import torch
 
-from fastai_varlen.all import BucketDL, check_loader
+from fastai_varlen.all import BucketDL, SeqDataLoaders, check_loader
 
 
 @pytest.fixture
@@ -22,3 +22,8 @@ def test_a_lambda_is_a_fault_only_in_a_loader_that_asks_for_spawned_workers(spaw
     check_loader(BucketDL(items, num_workers=0, **options))
     with pytest.raises(AssertionError, match="(?i)pickl"):
         check_loader(BucketDL(items, num_workers=1, **options), num_workers=1)
+
+
+def test_a_spawned_worker_gives_the_same_batches(spawning):
+    dl = SeqDataLoaders.from_arrays([torch.randn(2, n) for n in range(1, 13)], list("ab") * 6, bs=4).train
+    assert [x.tolist() for x, _ in dl.new(num_workers=1)] == [x.tolist() for x, _ in dl]

@@ -5,11 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from filelock import FileLock
 
-from tests.stream_ranks import SOURCES, N
+from tests.stream_ranks import SOURCES, N, read
 
 
 def launch(folder):
@@ -77,3 +78,13 @@ def test_the_first_process_s_state_resumes_all(ranks):
 def test_a_process_without_any_item_keeps_step(ranks):
     (first, n_preds), (second, _) = (rank["one item"] for rank in ranks)
     assert torch.equal(first, second) and n_preds == 1
+
+
+def test_shards_that_are_undeclared_or_uneven_are_refused(ranks):
+    for undeclared, uneven in (rank["refusals"] for rank in ranks):
+        assert "sharded=True" in undeclared and "uneven" in uneven
+
+
+def test_the_processes_share_one_set_of_statistics(ranks):
+    steps = np.concatenate([x for x, _ in read()])
+    assert ranks[0]["statistics"] == ranks[1]["statistics"] == pytest.approx([steps.mean(), steps.std()], rel=0.02)
