@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import get_worker_info
 
-from fastai_varlen.batch.core import is_lazy
+from fastai_varlen.packed.tensor import TimeSize, Uneven
 
 DEVICE = torch.device("cuda", 0)
 
@@ -50,7 +50,7 @@ class DeviceAssert(RuntimeError):
 
 
 def _storage(tensor):
-    tensor = tensor.steps if is_lazy(tensor) else tensor
+    tensor = tensor._sample() if isinstance(tensor, Uneven) else tensor
     with torch._C.DisableTorchFunction():
         return (tensor._values if tensor.is_nested else tensor).untyped_storage()
 
@@ -126,6 +126,8 @@ class PretendGPU(TorchFunctionMode):
         self.backend, self.syncs = Backend(), []
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
+        if any(issubclass(kind, Uneven | TimeSize) for kind in types):
+            return NotImplemented  # the packed tensor's turn, whose own calls come back here
         name = getattr(func, "__name__", "").strip("_")
         return getattr(self, f"on_{name}", self.compute)(func, *args, **(kwargs or {}))
 
@@ -151,8 +153,7 @@ class PretendGPU(TorchFunctionMode):
         self.touch()
         with self.backend.drawing() if func.__name__ in DRAWS else ExitStack():
             result = func(*args, **kwargs)
-        rectangles = [one._built for one in tensors_in([args, kwargs]) if is_lazy(one)]  # the call may have built them
-        for tensor in tensors_in([result, rectangles]):
+        for tensor in tensors_in(result):
             _placed(tensor, True)
         return result
 

@@ -1,33 +1,19 @@
 """Every kind of learner trains, predicts, draws and exports on the pretend device."""
 
-import numpy as np
 import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 
-import fastai_varlen.all as varlen
-from fastai_varlen.batch.core import built
-from tests.devices.learners import LEARNERS
+from tests.devices.learners import LEARNERS, answer
 from tests.devices.pretend import DEVICE, on_device, tensors_in
 from tests.toys import quiet
 
 
 class OnlyOnTheDevice(Callback):
     def after_pred(self):
-        assert all(map(on_device, [*tensors_in(built(self.pred)), *self.model.parameters(), *self.model.buffers()]))
-
-
-def answer(learn, name, item):
-    with learn.no_bar():
-        if "ranking" in name:
-            return torch.tensor(varlen.recommend(learn, [0, 1], k=3)["score"].tolist())
-        if name == "sliding windows":
-            return varlen.predict_sequences(learn, [np.tile(item, 20)])[0]
-        if item is None:
-            return torch.tensor(varlen.predict_recordings(learn, "audio/a/0.wav")[["a", "b"]].values)
-        return learn.predict(item)[2]
+        assert all(map(on_device, [*tensors_in(self.pred), *self.model.parameters(), *self.model.buffers()]))
 
 
 @pytest.mark.parametrize("name", LEARNERS)

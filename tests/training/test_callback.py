@@ -5,7 +5,7 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.callback.training import GradientAccumulation
 from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock, TransformBlock
-from fastai.data.core import DataLoaders, TfmdDL
+from fastai.data.core import DataLoaders
 from fastai.data.transforms import IndexSplitter
 from fastai.interpret import Interpretation
 from fastai.losses import CrossEntropyLossFlat
@@ -89,9 +89,7 @@ def test_a_model_that_took_padded_still_does():
     assert isinstance(dls.one_batch()[0], Padded)
 
 
-def test_missing_lengths_and_left_padding_are_refused():
-    with pytest.raises(ValueError, match="with_lens=True"):
-        toy_learner(toy_block(dl_type=TfmdDL).dataloaders(LENGTHS, bs=4), Lens(), cbs=VarLenCallback()).fit(1)
+def test_left_padding_is_refused_with_lens_alone():
     left = toy_dls(SeqBlock(PadBatch(side="left")))
     with pytest.raises(ValueError, match="padded on the left"):
         toy_learner(left, Lens(), cbs=VarLenCallback()).fit(1)
@@ -130,7 +128,7 @@ def test_class_scores_are_not_mistaken_for_steps():
     assert learn.get_preds(dl=learn.dls.test_dl([1, 2]))[0].shape == (2, 2)
 
 
-def test_strided_outputs_need_out_lens():
+def test_strided_outputs_need_out_lens_only_when_padded():
     class Strided(Tagger):
         def forward(self, x):
             return super().forward(x[..., ::2])
@@ -139,13 +137,13 @@ def test_strided_outputs_need_out_lens():
         def out_lens(self, lens):
             return (lens + 1) // 2
 
-    def shapes(model):
-        learn = tagging_learner([2, 5, 3], model)
+    def shapes(model, pack=None):
+        learn = tagging_learner([2, 5, 3], model).add_cb(VarLenCallback(pack=pack))
         return [len(pred) for pred in learn.get_preds(dl=learn.dls.test_dl([2, 9, 7]))[0]]
 
-    assert shapes(Declared()) == [1, 5, 4]
+    assert shapes(Strided()) == shapes(Declared(), pack=False) == [1, 5, 4]
     with pytest.raises(ValueError, match="out_lens"):
-        shapes(Strided())
+        shapes(Strided(), pack=False)
 
 
 def test_a_sequence_target_of_plain_tensors_is_unpadded():
@@ -267,12 +265,3 @@ def test_start_epoch_in_a_second_fit_and_validation_leave_the_epochs_right():
     resumed.validate(0)
     resumed.fit(3, start_epoch=2)
     assert resumed.batches.seen[10:] == unbroken.batches.seen[30:]
-
-
-def test_start_epoch_without_the_callback_names_it():
-    learn = toy_learner(toy_dls(bs=4), cbs=Batches())
-    with pytest.raises(RuntimeError, match="VarLenCallback"):
-        learn.fit(3, start_epoch=2)
-    learn.dls.train.set_epoch(2)
-    learn.fit(3, start_epoch=2)
-    assert learn.batches.seen == fitted(3).batches.seen[20:]

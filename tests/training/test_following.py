@@ -13,7 +13,7 @@ from fastai.interpret import Interpretation
 from fastai.learner import load_learner
 from fasttransform import Pipeline, Transform
 
-from fastai_varlen.all import Padded, RepeatPad, SeqDataLoaders, TensorSeq, VarLenCallback, seq_learner
+from fastai_varlen.all import RepeatPad, SeqDataLoaders, TensorSeq, VarLenCallback, seq_learner
 from tests.toys import LENGTHS, VALID, Lens, Peak, flat, quiet, told, toy_block, toy_dls, toy_learner
 
 
@@ -51,7 +51,7 @@ def test_replaced_loaders_are_followed_and_stay_plain(through_learner):
     assert (learn.sizes.train, learn.sizes.valid[:1], told(learn)) == ([4] * 10, [3], [7, 3, 5])
     assert (dls.train.bs, dls.valid.n) == (4, 3)
     assert all(isinstance(dl.one_batch()[0], torch.Tensor) for dl in dls.loaders)
-    assert isinstance(learn.dls.one_batch()[0], Padded)
+    assert isinstance(learn.dls.one_batch()[0], torch.Tensor)
 
 
 def test_new_transforms_are_followed():
@@ -90,7 +90,7 @@ def test_a_copy_of_a_learner_has_loaders_of_its_own():
 
 
 def test_results_and_summary_straight_after_replacing_the_loaders():
-    learn = quiet(seq_learner(toy_dls()))
+    learn = quiet(seq_learner(toy_dls(), "cnn"))
     learn.dls = toy_dls(bs=2)
     learn.show_results()
     assert len(plt.gcf().axes) == 2
@@ -109,7 +109,7 @@ def test_only_interpretation_gets_one_ordered_batch():
     dls = toy_dls(budget=200)
     assert all(len(x) * x.shape[-1] <= 200 for (x,) in dls.test_dl(range(30, 60)))
     inputs = Interpretation.from_learner(toy_learner(dls))[[2, 0, 1]][0]
-    assert inputs[:, 0, 0].tolist() == [VALID[2], VALID[0], VALID[1]]
+    assert inputs[0].data[:, 0, 0].tolist() == [VALID[2], VALID[0], VALID[1]]
 
 
 class Fails(Callback):
@@ -163,7 +163,7 @@ def test_a_nan_item_is_named_and_leaves_no_gradient():
         def encodes(self, x: TensorSeq):
             return x * torch.nan if x.shape[-1] == LENGTHS[3] else x
 
-    learn = quiet(seq_learner(toy_dls(item_tfms=Spoil()), normalize=False))
+    learn = quiet(seq_learner(toy_dls(item_tfms=Spoil()), "cnn", normalize=False))
     with pytest.raises(ValueError, match="NaN or an infinite value in item 3"):
         learn.fit(1)
     assert all(weights.grad is None and weights.isfinite().all() for weights in learn.model.parameters())
