@@ -257,11 +257,12 @@ class Catalog:
         "The same for items."
         return _field(codes, self.item_features)
 
-# %% ../../nbs/collab/interactions.ipynb #fd006b1f
+# %% ../../nbs/collab/interactions.ipynb #9e738b0c
 _ROLES = {  # Earlier names win
     "user_col": "user uid customer cust visitor member account client listener reader viewer buyer person session",
     "item_col": "item iid product sku movie film song track article book game video episode recipe artist",
 }
+_NO_IDS = ("rating", "score", "label", "clicked", "count", "weight", "time", "timestamp", "date")
 
 
 def _named_column(df: pd.DataFrame, role: str, taken: Iterable[Hashable]) -> Hashable:
@@ -272,7 +273,7 @@ def _named_column(df: pd.DataFrame, role: str, taken: Iterable[Hashable]) -> Has
 
 def _could_be_ids(column: pd.Series) -> bool:
     "Is it neither nameless, nor times, nor measurements?"
-    if is_nameless(column.name) or column.dtype.kind in "mM":
+    if is_nameless(column.name) or plain_spelling(str(column.name)) in _NO_IDS or column.dtype.kind in "mM":
         return False
     if column.dtype.kind == "f":
         return not (column % 1 > 0).any()
@@ -298,7 +299,7 @@ def id_columns(df: pd.DataFrame, user_col: Hashable, item_col: Hashable) -> list
         raise ValueError(f"{name!r} cannot be both users and items. Pass `user_col=` and `item_col=`.")
     return [found[role] for role in given]
 
-# %% ../../nbs/collab/interactions.ipynb #49f9ae83
+# %% ../../nbs/collab/interactions.ipynb #a6faad20
 _REPEATS = 0.02  # The share of repeated pairs from which seen items compete
 
 
@@ -316,7 +317,10 @@ def places_in_runs(counts: NDArray) -> Ints:
 
 def _repeats(pairs: Ints, keep_last: bool) -> NDArray[np.bool_]:
     "True at each pair that also comes earlier, or later. A sort needs far less memory than a hash table."
-    order, repeats = np.argsort(pairs, kind="stable"), np.zeros(len(pairs), bool)
+    repeats = np.zeros(len(pairs), bool)
+    if np.diff(np.sort(pairs)).all():  # several times as quick as the stable sort
+        return repeats
+    order = np.argsort(pairs, kind="stable")
     pairs = pairs[order]
     repeats[(order[:-1] if keep_last else order[1:])[pairs[1:] == pairs[:-1]]] = True
     return repeats

@@ -182,7 +182,7 @@ def GroupSplitter(
     _shares(valid_pct, test_pct)
     return GroupSplit(group, label, valid_pct, test_pct, seed)
 
-# %% ../../nbs/datablock/splits.ipynb #8665d526
+# %% ../../nbs/datablock/splits.ipynb #dfe5710d
 def one_way_to_split(**arguments: object) -> None:
     "Raise if more than one of these arguments is given."
     if len(given := [f"`{name}`" for name, value in arguments.items() if value is not None]) > 1:
@@ -227,7 +227,7 @@ def _as_indices(splits: Splits, n: int) -> list[Ints]:
 def _refuse_leaks(parts: Sequence[Ints], groups: pd.Series | None) -> None:
     for (at, one), (other_at, other) in combinations(enumerate(parts), 2):
         sets = f"both the {SET_NAMES[min(at, 2)]} and the {SET_NAMES[min(other_at, 2)]} set"
-        if (shared := np.intersect1d(one, other)).size:
+        if (shared := other[np.isin(other, one, kind="table")]).size:
             raise ValueError(f"{len(shared)} item(s), such as item {shared[0]}, are in {sets}. Mend `splits`.")
         if groups is not None and (leaked := groups.iloc[one][groups.iloc[one].isin(groups.iloc[other])]).size:
             raise ValueError(

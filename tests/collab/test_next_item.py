@@ -220,12 +220,11 @@ def test_a_next_item_learner_follows_later_changes_to_its_loaders():
     ]
 
 
-def test_training_computes_only_the_real_steps(monkeypatch):
-    learn, rows = quiet(ranking_learner(loaders(), "transformer", n_factors=4)), []
-    linear = F.linear
-    monkeypatch.setattr(F, "linear", lambda steps, *args: rows.append(steps.shape[:-1]) or linear(steps, *args))
+def test_training_computes_only_the_real_steps():
+    learn, inputs = quiet(ranking_learner(loaders(), "transformer", n_factors=4)), []
+    learn.model.body.register_forward_pre_hook(lambda body, args: inputs.append(args[0]))
     ((history, *_),) = trained_on(learn)
-    assert len(rows[0]) == 1 and rows[0][0] < history.numel()
+    assert len(inputs[0].steps()) == learn.dls.train.windows.lens.sum() < history.numel()
 
 
 def test_a_body_of_your_own_trains():
