@@ -5571,8 +5571,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_varlen/training/learner.py'),
                                                 'fastai_varlen.training.learner._input_source': ( 'training/learner.html#_input_source',
                                                                                                   'fastai_varlen/training/learner.py'),
-                                                'fastai_varlen.training.learner._is_pretrained': ( 'training/learner.html#_is_pretrained',
-                                                                                                   'fastai_varlen/training/learner.py'),
                                                 'fastai_varlen.training.learner._is_small': ( 'training/learner.html#_is_small',
                                                                                               'fastai_varlen/training/learner.py'),
                                                 'fastai_varlen.training.learner._scale_outputs': ( 'training/learner.html#_scale_outputs',
