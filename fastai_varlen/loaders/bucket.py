@@ -510,7 +510,7 @@ class Part(NamedTuple):
     field: int
     entry: KeyPath | None = None  # Of a dict; `None` is the field as a whole
 
-# %% ../../nbs/loaders/bucket.ipynb #95a23e45
+# %% ../../nbs/loaders/bucket.ipynb #168f8978
 class BucketDL(SequenceDL):
     "A `TfmdDL` that groups items by length, and pads them unless `before_batch` says otherwise."
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastai_varlen.all import batch_repeat, plan_batches
-from fastai_varlen.planning.plan import Batching
+from fastai_varlen.planning.plan import Batching, LengthTable
 
 
 def random_cases(n_cases):
@@ -26,7 +26,7 @@ def test_a_packed_budget_bounds_the_sum_and_takes_every_item_once():
         for batch in [*plan, *cut]:
             assert len(batch) == 1 or lens[batch].sum() <= settings["budget"]
             assert 0 < len(batch) <= (settings["max_bs"] or 300)
-        totals = batching.batch_costs(plan, lens)
+        totals = batching.batch_costs(plan, LengthTable(lens))
         assert totals.tolist() == [lens[batch].sum() for batch in plan] and totals[0] == totals.max()
 
 
@@ -46,7 +46,7 @@ def test_no_batch_is_under_min_bs(min_bs, packed):
         for plan in (batching.plan(lens, seed, 0), batching.cut(np.arange(len(lens)), lens)):
             assert sorted(plan.flat()) == list(range(len(lens))) and plan.sizes.min() >= min(min_bs, len(lens))
             if batching.budget and lens.max() * (2 * min_bs - 1) <= batching.budget:
-                assert batching.batch_costs(plan, lens).max() <= batching.budget
+                assert batching.batch_costs(plan, LengthTable(lens)).max() <= batching.budget
 
 
 def test_released_settings_keep_their_plans():
