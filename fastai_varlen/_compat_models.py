@@ -14,14 +14,14 @@ from fastai.callback.core import Callback
 
 from fastai_varlen._compat import State, Stored, upgrades
 
-# %% ../nbs/compat_models.ipynb #1ded0a82
+# %% ../nbs/compat_models.ipynb #3f799681
 def upgrade_weights(weights: State, prefix: str) -> None:
     "MiniRocket once damped its features' strongest directions. That is linear, so it is folded into the head."
     if (directions := weights.pop(f"{prefix}pool.whiten.directions", None)) is None:
         return
     damping = weights.pop(f"{prefix}pool.whiten.damping")
     weights[f"{prefix}pool.whiten.side_gain"] = directions.new_tensor(24)
-    weights[f"{prefix}pool.features.grid"] = directions.new_tensor(0)
+    weights[f"{prefix}pool.features.gains"] = directions.new_zeros(32)
     if (head := weights.get(f"{prefix}head.1.weight")) is not None:
         own, side = head.detach().tensor_split([directions.shape[1]], 1)
         weights[f"{prefix}head.1.weight"] = torch.cat([own - (own @ directions.T * damping) @ directions, side], 1)
@@ -45,6 +45,10 @@ class Memo(Stored):
 
 class ScaledTraining(Callback):
     "The model now scales its own gradients."
+
+
+class StepMetrics(Callback):
+    "`VarLenCallback` now does this."
 
 
 @upgrades("SeqModel")
