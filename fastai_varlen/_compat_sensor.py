@@ -18,17 +18,8 @@ from .datablock.long_tables import TableReader, TimeAxis
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_sensor.ipynb #9af34048
-class Getters(Stored): ...
-
-
-class LongTable(Stored): ...
-
-
-class TableChannels(Stored): ...
-
-
-class TimeGrid(Stored): ...
+# %% ../nbs/compat_sensor.ipynb #98f1f0d1
+Getters = LongTable = TableChannels = TimeGrid = Stored
 
 
 def _stored_time_axis(grid: Any) -> TimeAxis:

@@ -33,7 +33,7 @@ WINDOW_LABELS = ("majority", "last", "any")
 MAX_WINDOWS = 10**8
 SLIVER = 0.05  # A last window that adds less than this share of a hop is too short to mean anything
 
-# %% ../../nbs/items/windows.ipynb #f0e195a3
+# %% ../../nbs/items/windows.ipynb #1e587f97
 class Windows(NamedTuple):
     "Windows of many items. `join` also takes them in any order, and in seconds."
 
@@ -62,10 +62,10 @@ class Windows(NamedTuple):
         places, starts, lens = grid.cut(self.lens)
         return Windows(self.owners[places], self.starts[places] + starts, lens)
 
-    def before_targets(self, width: int, horizon: int, hop: int) -> Windows:
+    def before_targets(self, grid: StepGrid, horizon: int) -> Windows:
         """The history of each run of `horizon` steps inside these windows, counted back from their ends. A history
-        may start before its window, and has `width` steps unless the item has no such one."""
-        last = self.ends - horizon
+        may start before its window, and is whole unless the item is too short for a whole one."""
+        last, width, hop = self.ends - horizon, grid.width, grid.hop
         first = np.maximum(self.starts, np.minimum(width, last)).clip(min=1)
         places, back, _ = StepGrid(1, hop, "drop").cut((last - first + 1).clip(min=0))
         origins = (last - (last - first) // hop * hop)[places] + back
@@ -155,7 +155,7 @@ def _join_steps(scores: Sequence[Tensor], starts: list[int], agg: str, k: int) -
         counts[start:end] += 1
     return kept[0].div_(counts) if agg == "mean" else kept.nan_to_num(torch.nan, neginf=0).sum(0) / counts.clamp(max=k)
 
-# %% ../../nbs/items/windows.ipynb #4ac45d4b
+# %% ../../nbs/items/windows.ipynb #7855ec39
 @dataclass(frozen=True)
 class StepGrid:
     "Where the windows of an item lie, in steps."
@@ -180,10 +180,6 @@ class StepGrid:
         steps = steps - max(min_tail - 1, 0)
         inside, covering = -(-steps // self.hop), 1 - (self.width - steps) // self.hop
         return np.where(steps < self.width, 1, inside if self.tail == "all" else np.minimum(covering, inside))
-
-    def starts(self, length: int) -> Ints:
-        "Where the windows of one item start."
-        return self.cut([length]).starts
 
     def cut(self, lens: ArrayLike) -> Windows:
         "The windows of items of these lengths, in the order of the items and then of time."

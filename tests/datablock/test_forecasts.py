@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.learner import load_learner
+from fastai.learner import Learner, load_learner
 from fastai.losses import MSELossFlat
 from torch import nn
 
-from fastai_varlen.all import SeqDataLoaders, predict_sequences, seq_learner
+from fastai_varlen.all import SeqDataLoaders, VarLenCallback, embed_sequences, predict_sequences, seq_learner
 
 SMALL = {"channels": (4,)}
 
@@ -27,10 +27,6 @@ class Naive(nn.Module):
 
 
 def naive_learner(dls):
-    from fastai.learner import Learner
-
-    from fastai_varlen.all import VarLenCallback
-
     model = Naive(dls.schema.horizon, dls.schema.forecast_channels)
     return Learner(dls, model, loss_func=MSELossFlat(), cbs=VarLenCallback())
 
@@ -172,3 +168,23 @@ def test_amounts_label_sets_and_arrays_have_their_columns():
     assert list(frame) == ["item", "b", "item_score", "prediction"] and frame.prediction[2] == list(
         learn.predict(xs[2])[0]
     )
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"per_step": True}, {"window": 5, "hop": 5}])
+def test_embeddings_are_what_the_head_reads_in_the_callers_order(kwargs):
+    learn = by_visit(df := visits(), **kwargs)
+    features = embed_sequences(learn, df.iloc[::-1])
+    scores = predict_sequences(learn, df.iloc[::-1])
+    torch.testing.assert_close(features[1], embed_sequences(learn, [df[40:50]])[0])
+    assert len(features) == 6 and len(features.unique(dim=0)) == 6 and scores[0].shape[-1] == 2
+    if not kwargs:
+        torch.testing.assert_close(learn.model.head(features).softmax(1), torch.stack(scores))
+
+
+def test_a_model_of_ones_own_gives_embeddings_and_stays_as_it_is():
+    xs = [np.sin(np.arange(n))[None] for n in (9, 4, 30, 7, 12)]
+    model = nn.Sequential(nn.Conv1d(1, 5, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(5, 2))
+    learn = seq_learner(SeqDataLoaders.from_arrays(xs, list("ababa")), model)
+    alone = torch.cat([model[:4](torch.tensor(x).float()[None]) for x in xs])
+    torch.testing.assert_close(embed_sequences(learn, xs), alone)
+    assert learn.model is model and learn.predict(xs[0])[2].shape == (2,)

@@ -112,7 +112,7 @@ def test_tokens_and_one_channel_come_in_any_form():
     expected = learn.predict([1, 4, 2])[2]
     for item in ([1.0, 4.0, 2.0], [[1, 4, 2]], pd.DataFrame({"id": [1, 4, 2]}), np.array([1, 4, 2], "uint8")):
         torch.testing.assert_close(learn.predict(item)[2], expected)
-    with pytest.raises(ValueError, match="integer token id"):
+    with pytest.raises(ValueError, match="integer"):
         learn.predict([1.5, 4])
 
 

@@ -117,7 +117,7 @@ def test_later_times_must_be_of_the_training_kind(kwargs):
     numbered = dated.assign(t=np.arange(32))
     for trained, asked, kind in ((dated, numbered, "dates"), (numbered, dated, "numbers")):
         assert (dls := load(trained, **kwargs)).schema.times == kind
-        with pytest.raises(ValueError, match=f"`time_col` 't' held {kind}"):
+        with pytest.raises(ValueError, match=f"`time_col` held {kind}"):
             dls.test_dl(asked)
 
 

@@ -76,7 +76,7 @@ def test_a_mapped_trace_and_its_labels_are_not_copied(tmp_path, stored):
         ([TAGS], {"window": 10, "n_folds": 3}, "`n_folds`"),
         (["a"], {"window": 10, "window_label": "last"}, "label at each step"),
         ([TRACE[0] / 7], {"window": 10, "window_label": "any"}, 'Pass `"last"`'),
-        (None, {"window": 10, "horizon": 1000}, "`horizon=1000`.*longest series has 1,000"),
+        (None, {"window": 10, "horizon": 1000}, "longest series has 1,000 steps: `horizon=1000`"),
         (None, {"window": 10, "horizon": 2, "window_label": "any"}, "`window_label`"),
         ([TRACE[0] + 1], {"window": 10, "horizon": 2}, "which channels"),
         ([TAGS[1:]], {"window": 10, "y_block": SeqTargetBlock()}, "1000 steps and 999 targets"),

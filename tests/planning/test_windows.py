@@ -19,7 +19,7 @@ def test_windows_lie_inside_their_items_and_leave_out_less_than_min_tail(tail):
 
 @pytest.mark.parametrize("tail", TAILS)
 def test_a_sliver_gets_no_window(tail):
-    assert StepGrid(500, 500, tail).starts(6002).tolist() == list(range(0, 6000, 500))
+    assert StepGrid(500, 500, tail).cut([6002]).starts.tolist() == list(range(0, 6000, 500))
     assert StepGrid(500, 500, tail).covering().cut([6002]).ends[-1] == 6002
 
 

@@ -47,7 +47,7 @@ class Echo(nn.Module):
         self.gain, self.shapes = nn.Parameter(torch.ones(())), []
 
     def forward(self, x, offset=None):
-        self.shapes.append(x.shape)
+        self.shapes.append((len(x), 1, max(one.shape[-1] for one in x.unbind())))
         return x.mT * self.gain + (0 if offset is None else offset[:, None, None])
 
 
@@ -97,6 +97,7 @@ def test_every_way_to_predict_covers_the_whole_item(options, atol):
 
 def test_tta_does_stretch_anew_in_each_pass():
     learn = echo_learner(item_tfms=TimeStretch(0.5, 2))
+    learn.model.shapes.clear()
     learn.tta(dl=learn.dls.test_dl([ramp(100)]), n=3)
     assert len(set(learn.model.shapes)) == 4
 
