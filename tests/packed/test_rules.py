@@ -70,6 +70,10 @@ def op(run, *makes):
     return lambda: Op(run, *(make() for make in makes))
 
 
+def wide(conv):
+    return nn.Sequential(type(conv)(4, 16, 1), conv)
+
+
 def attend(x, **kwargs):
     q = x.unflatten(1, (2, 2)).mT
     return F.scaled_dot_product_attention(q, q.sin(), q.cos(), **kwargs)
@@ -101,6 +105,13 @@ RULED = {
     "conv replicate": image(lambda: nn.Conv2d(4, 6, 3, padding=(1, 9), padding_mode="replicate")),
     "conv 2d": image(lambda: nn.Conv2d(4, 2, 3, stride=2, padding=1)),
     "conv 2d, time as height": tall(lambda: nn.Conv2d(4, 2, (5, 2), stride=(2, 1), padding=(2, 0))),
+    "wide conv": layer(lambda: wide(nn.Conv1d(16, 3, 4, stride=2, padding=5, dilation=2))),
+    "wide conv same": layer(lambda: wide(nn.Conv1d(16, 3, 4, padding="same", bias=False))),
+    "wide conv 2d": image(lambda: wide(nn.Conv2d(16, 3, (2, 3), stride=(2, 1), padding=2, dilation=(2, 1)))),
+    "wide conv, time as height": tall(lambda: wide(nn.Conv2d(16, 3, (3, 2), stride=(3, 1), padding=1))),
+    "conv as long as the items": layer(lambda: nn.Conv1d(4, 3, 3, padding=12, dilation=12)),
+    "causal conv": op(lambda m, x, conv: conv(x)[..., :-20] + x, lambda: nn.Conv1d(4, 4, 3, padding=20, dilation=10)),
+    "depthwise conv": image(lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4)),
     "transposed": layer(lambda: nn.ConvTranspose1d(4, 2, 5, stride=3, padding=1, output_padding=2)),
     "transposed 2d": image(lambda: nn.ConvTranspose2d(4, 2, 3, stride=2, dilation=2)),
     "max pool": layer(lambda: nn.MaxPool1d(3, 2, 1)),
@@ -128,10 +139,6 @@ RULED = {
     "rnn from a state": op(lambda m, x, rnn: rnn(x.permute(2, 0, 1), x.mean(-1)[None]), lambda: nn.RNN(4, 4)),
     "attention": op(lambda m, x: attend(x, scale=0.3)),
     "causal attention": op(lambda m, x: attend(x, is_causal=True)),
-    "causal cross attention": op(
-        lambda m, x: F.scaled_dot_product_attention(x.mT, *[x.mT[:, ::2]] * 2, is_causal=True)
-    ),
-    "attention pool": op(lambda m, x, a: a(x.mean(-1)[:, None], x.mT, x.mT, need_weights=False)[0], mha()),
     "multi-head attention": op(lambda m, x, a: a(x.mT, x.mT, x.mT[..., :3])[0], mha(vdim=3)),
     "transformer": steps(encoder),
     "transformer in evaluation": steps(lambda: encoder().eval()),
@@ -141,7 +148,6 @@ RULED = {
     "where": op(lambda m, x: torch.where(x > 0, x, m.w).masked_fill(x < -1, 2.0).clamp(max=1) + torch.max(x, -x)),
     "in place": op(residual_in_place, lambda: nn.Conv1d(4, 4, 7, padding=3)),
     "cat": op(lambda m, x, conv: torch.cat([x, conv(x), 1 - x], 1), lambda: nn.Conv1d(4, 2, 9, padding=4)),
-    "cat in time": op(lambda m, x: torch.cat([m.w.expand(len(x), -1, -1), x, x[..., 2:]], -1)),
     "views": op(lambda m, x: x.view(len(x), 2, 2, -1).movedim(3, 0).flatten(2).reshape(x.size(2), -1, 4, 1).squeeze(3)),
     "parts": op(lambda m, x: (*x.chunk(2, 1), *x.split([1, 3], dim=1), *x.unbind(1), x[:, None, 1:3], x[:, 0])),
     "slices": op(lambda m, x: (x[..., 1:] - x[..., :-1], x[..., 1::3], x[:, 1, -5:], x.flip(-1), x.flip(1, 2))),
@@ -155,6 +161,7 @@ RULED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("name", RULED)
 def test_a_rule_gives_what_each_item_gets_alone(name):
     torch.manual_seed(0)
@@ -169,13 +176,18 @@ def set_large_values(m, x):
 
 
 BY_ITEM = {
+    "cat in time": op(lambda m, x: torch.cat([m.w.expand(len(x), -1, -1), x, x[..., 2:]], -1)),
+    "attention pool": op(lambda m, x, a: a(x.mean(-1)[:, None], x.mT, x.mT, need_weights=False)[0], mha()),
+    "causal cross attention": op(
+        lambda m, x: F.scaled_dot_product_attention(x.mT, *[x.mT[:, ::2]] * 2, is_causal=True)
+    ),
+    "table of positions": op(lambda m, x: x + torch.linspace(0, 1, 50)[: x.shape[-1]]),
     "sort": op(lambda m, x: x.sort(-1).values),
     "interpolate": op(lambda m, x: (F.interpolate(x, scale_factor=1.5), F.interpolate(x, 5, mode="linear"))),
     "fft": op(lambda m, x: torch.fft.rfft(x).abs()),
     "unfold": op(lambda m, x: x.unfold(2, 3, 2)),
     "flatten time": op(lambda m, x: x.view(len(x), -1)),
     "own attention": op(lambda m, x: (x.mT @ x).softmax(-1) @ x.mT),
-    "attention weights": op(lambda m, x, a: a(x.mT, x.mT, x.mT), mha()),
     "product with a pooled value": op(lambda m, x: x.mean(-1)[:, None] @ x),
     "whole mean": op(lambda m, x: (x - x.mean()) / (x.std() + 1)),
     "mean over the batch": op(lambda m, x: x - x.mean(0)),
@@ -235,18 +247,19 @@ def fills(m, x):
 
 
 IN_GROUPS = {
+    "attention weights": op(lambda m, x, a: a(x.mT, x.mT, x.mT), mha()),
     "sum over the length": op(lambda m, x: x.sum(-1) / x.shape[-1]),
     "sum over numel": op(lambda m, x: x.sum(-1) / (x.numel() // len(x))),
     "branch": op(lambda m, x: x.mean(-1) if x.shape[-1] > 10 else x.amax(-1)),
     "branch on a value": op(lambda m, x: x if x.sum() > 0 else -x),
     "loop": op(lambda m, x: sum(x[..., at] * at for at in range(x.size(2)))),
     "len": op(lambda m, x: x * len(x.permute(2, 0, 1))),
-    "table of positions": op(lambda m, x: x + torch.linspace(0, 1, 50)[: x.shape[-1]]),
     "folded batch": op(
         lambda m, x, conv: conv(x.reshape(-1, 1, x.shape[-1])).view(len(x), 8, -1), lambda: nn.Conv1d(1, 2, 3)
     ),
     "folded time": op(lambda m, x: x.mT.reshape(-1, 4).cumsum(1).view(len(x), -1, 4)),
     "batch axis in doubt": op(lambda m, x: torch.einsum("bct,cb->bt", x, x.mean(-1).T)),
+    "batch size in a statistic": op(lambda m, x: x / torch.arange(x.size(2)).double().repeat(len(x), 1, 1).std()),
     "custom function": op(lambda m, x: Double.apply(x)),
     "write through a view": op(through_a_view),
     "write through a step": op(through_a_step),
