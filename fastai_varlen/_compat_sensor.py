@@ -18,7 +18,7 @@ from .datablock.long_tables import TableReader, TimeAxis
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_sensor.ipynb #98f1f0d1
+# %% ../nbs/compat_sensor.ipynb #a2a03405
 Getters = LongTable = TableChannels = TimeGrid = Stored
 
 
@@ -36,25 +36,19 @@ def _stored_time_axis(grid: Any) -> TimeAxis:
 
 def _stored_table(table: dict[str, Any]) -> TableReader:
     extras, ids = vars(table["extras"]) if table.get("extras") else {}, table["id_col"]
-    return TableReader(
-        tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,),
-        table["time_col"],
-        tuple(table["value_cols"]),
-        table["y_col"],
-        table.get("per_step", False),
-        table.get("static_cols", ()),
-        tuple(ColumnEncoder(one.name, one.labels, np.zeros(0, "f"), False) for one in extras.get("categories", ())),
-        extras.get("time_delta", False),
-        extras.get("missing_flags", False),
-        _stored_time_axis(extras.get("grid")),
-    )
+    ids = tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,)
+    encoders = [ColumnEncoder(one.name, one.labels, np.zeros(0, "f"), False) for one in extras.get("categories", ())]
+    same = {name: table[name] for name in ("time_col", "y_col", "per_step", "static_cols") if name in table}
+    same |= {name: extras.get(name, False) for name in ("time_delta", "missing_flags")}
+    axis = _stored_time_axis(extras.get("grid"))
+    return TableReader(ids, value_cols=tuple(table["value_cols"]), categories=tuple(encoders), axis=axis, **same)
 
 
 @upgrades("SeqDataLoaders")
 def _upgrade_seq_dataloaders(dls: Any, state: State) -> None:
     if (table := state.pop("table", None)) is not None:
-        state["_table"] = asdict(_stored_table(vars(table)))
+        state["_table"] = asdict(_stored_table(table.__dict__))
     if (grid := state.pop("grid", None)) is not None:
-        state["_grid"] = dict(vars(grid))
+        state["_grid"], state["is_windowed"] = dict(vars(grid)), True
     if (getters := state.pop("getters", None)) is not None:
         state["_getters"] = {name: vars(getters)[name] for name in ("x", "y", "names")}

@@ -202,7 +202,7 @@ def pad_on_axis(pad: Shaper | None, dim: Dim | None) -> Shaper:
     pad.dim = as_dim(dim)
     return pad
 
-# %% ../../nbs/datablock/blocks.ipynb #c06b7865
+# %% ../../nbs/datablock/blocks.ipynb #257afd7a
 class ToSeq(SeqSource):
     "Turn an array, a tensor, a list or a table into a `TensorSeq`. It carries the settings of its `SeqBlock`."
 
@@ -211,17 +211,17 @@ class ToSeq(SeqSource):
     means: NDArray | None = None  # Of each channel in training, if gaps are filled
     fitted = ("schema", "means")  # What the processes of a distributed run must share
 
-    def __init__(self, pad: Any = None, *, dim: Any = None, nan: str | float = "raise"):
+    def __init__(self, pad: Any = None, *, dim: Any = None, cache: bool = False, nan: str | float = "raise"):
         check_nan_choice(nan)
         self.pad = pad_on_axis(pad, dim)
-        self.dim, self.nan = self.pad.dim, nan
+        self.dim, self.cache, self.nan = self.pad.dim, cache, nan
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"schema": self.schema and dict(vars(self.schema))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         schema = state.get("schema")
-        vars(self).update(state, schema=Schema(**schema) if isinstance(schema, dict) else schema)
+        self.__dict__.update(state, schema=Schema(**schema) if isinstance(schema, dict) else schema)
 
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if not len(train := getattr(items, "train", ())) or self.schema is not None:
@@ -312,7 +312,7 @@ class ToSeq(SeqSource):
             return np.dtype(np.float32)
         return dtype if schema.dtype == torch_dtype(dtype) else None
 
-# %% ../../nbs/datablock/blocks.ipynb #86fdd527
+# %% ../../nbs/datablock/blocks.ipynb #99fe87cd
 def SeqBlock(
     pad: Shaper | None = None,  # `PadBatch()`, the default, or `RepeatPad()` or `Interpolate()`
     *,
@@ -322,8 +322,8 @@ def SeqBlock(
     nan: str | float = "raise",  # For NaN: `"linear"`, `"ffill"`, `"carry"`, `"mean"`, a number, `"keep"` or `"trim"`
 ) -> TransformBlock:
     "A `TransformBlock` for sequences that differ in length."
-    to_seq = ToSeq(pad, dim=dim, nan=nan)
-    to_seq.length_func, to_seq.cache = length_func, cache
+    to_seq = ToSeq(pad, dim=dim, cache=cache, nan=nan)
+    to_seq.length_func = length_func
     return TransformBlock(type_tfms=to_seq, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
 # %% ../../nbs/datablock/blocks.ipynb #e673911c
@@ -369,7 +369,7 @@ class StepTimes:
             found[rows] = last + stride * int(count)
         return pd.Index(found)
 
-# %% ../../nbs/datablock/blocks.ipynb #bd44989a
+# %% ../../nbs/datablock/blocks.ipynb #b4585cd8
 @dataclass
 class Inputs:
     "Whole items with their gaps still in them, and what is known about them."
@@ -389,7 +389,7 @@ class Inputs:
             raise ValueError(f"A factory's items have one time axis, and got `dim={source.dim}`. Use a `DataBlock`.")
         if isinstance(xs, Sequences):
             return cls(xs, is_stored=True)
-        channels, dim, arrays = shared_columns(xs := list(map(unnested, xs))), source.dim, list(xs)
+        channels, dim, arrays = shared_columns(xs := list(map(unnested, xs))), source.dim, list[Any](xs)
         for idx, x in enumerate(xs):
             if source.schema is not None or isinstance(x, pd.DataFrame | pd.Series) or not copy:
                 with DrawScope(0, 0, idx):

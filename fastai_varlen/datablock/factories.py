@@ -181,7 +181,7 @@ class Windowing:
                 f"Lower {'`horizon`' if self.horizon else '`window` or `gap`'}, or pass `valid_pct=0`."
             )
 
-# %% ../../nbs/datablock/factories.ipynb #db3079fe
+# %% ../../nbs/datablock/factories.ipynb #fabc9150
 _Known = tuple[Field, NDArray]  # The targets of windows, and which of them are known
 
 
@@ -204,7 +204,7 @@ def _window_labels(targets: Targets, windows: Windows, how: str) -> _Known:
     if (has_amounts := targets.kind == "regression at each step") and how != "last":
         raise ValueError(f'`window_label={how!r}` is for classes, and these targets are amounts. Pass `"last"`.')
     labels = windows.label([plain(to_steps(one)).numpy() for one in targets.values], how, to_steps.c)
-    vocab = list(map(str, range(to_steps.c)) if to_steps.vocab is None else to_steps.vocab)
+    vocab = list(to_steps.vocab or to_steps.columns or map(str, range(to_steps.c)))
     is_known = labels >= 0 if labels.dtype.kind == "i" else ~np.isnan(labels).reshape(len(labels), -1).any(1)
     if has_amounts:
         return Field(labels, RegressionBlock()), is_known
@@ -223,7 +223,7 @@ def _future(xs: Sequences, windows: Windows, channels: list[int], horizon: int, 
     if len(windows.owners) * horizon * len(channels) > 4 * MAX_WINDOWS:
         raise ValueError(f"{len(windows.owners):,} windows with `horizon={horizon}` are too many. Pass a longer `hop`.")
     source.note(dtype=torch.float32, horizon=horizon, forecast_channels=tuple(map(numeric.index, channels)))
-    offsets = np.take(source.schema.offsets, channels) if source.schema.offsets else np.float32(0)
+    offsets: Any = np.take(source.schema.offsets, channels) if source.schema.offsets else np.float32(0)
     source.note(forecast_offsets=tuple(offsets.tolist()) if offsets.any() else None)
     series = np.concatenate([_by_channel(x, xs.dim)[channels].T - offsets for x in xs.views()], dtype=np.float32)
     firsts = (np.cumsum(xs.lens) - xs.lens)[windows.owners] + windows.ends
@@ -322,7 +322,7 @@ def _refuse_sorted(first: Sequence, vocab: Sized, valid: Stream) -> None:
                 "shuffle it at its source, or raise `buffer_size` to hold all of it."
             )
 
-# %% ../../nbs/datablock/factories.ipynb #9f9975b8
+# %% ../../nbs/datablock/factories.ipynb #c8ec8a85
 def _fitted_source(source: ToSeq, inputs: Inputs, train: Windows) -> ToSeq:
     "The type transform of the inputs, which has learnt what it needs from the stretches `train`."
     seen = SeqWindows(inputs.xs, train)
@@ -336,9 +336,7 @@ def _fitted_source(source: ToSeq, inputs: Inputs, train: Windows) -> ToSeq:
     return source
 
 
-def _input_columns(
-    inputs: Inputs, source: ToSeq, to_static: ToStatic | None, windows: Windows | None, spans: Windows | None = None
-) -> list:
+def _input_columns(inputs: Inputs, source: ToSeq, to_static: Any, windows: Windows | None, spans: Any = None) -> list:
     "The filled items or their `windows`, which know their times for plots, and their static values."
     if source.schema and source.schema.horizon:
         # A fill that looks ahead would put a forecast's target into its history, so each window is then filled alone
@@ -383,10 +381,11 @@ def _assemble(
     source.note(target=target_kind(y.block))
     dls.splits, dls.item_ndim = tuple(one.owners for one in spans), len(inputs.xs.item_shape)
     if windows is not None:
-        dls._grid, dls.window_label, dls.windows = asdict(grid), windowing.label, _window_table(inputs, windows, sets)
+        dls.is_windowed, dls.windows = True, _window_table(inputs, windows, sets)
+        dls._grid, dls.window_label = asdict(grid), windowing.label
     return dls
 
-# %% ../../nbs/datablock/factories.ipynb #f2814974
+# %% ../../nbs/datablock/factories.ipynb #c14788bb
 def _has_names(item: object) -> bool:
     "Is the item, or the first of its fields, a DataFrame whose columns are more than positions?"
     x = item[0] if isinstance(item, tuple) and item else item
@@ -413,7 +412,7 @@ def _later_items(items: Any, dls: SchemaDataLoaders) -> Any:
 
 def _read_samples(items: Sequence, dls: SchemaDataLoaders, with_static: bool, with_labels: bool) -> tuple[Inputs, Any]:
     "Items that may be tuples `(x, static, y)`, and whose `x` may be a table of one item that holds the others too."
-    source, table, samples, parts = dls._source, dls.table, [], []
+    source, table, samples, parts = dls._source, dls.table, [], list[Inputs]()
     for idx, item in enumerate(items):
         x, *rest = item if isinstance(item, tuple) else (item,)
         if table is not None and _has_names(x):
@@ -436,14 +435,15 @@ def _read_samples(items: Sequence, dls: SchemaDataLoaders, with_static: bool, wi
         inputs.ids = ids if ids.shape[1] == len(table.id_cols) and ids.notna().all(axis=None) else None
     return inputs, others[with_static] if with_labels else None
 
-# %% ../../nbs/datablock/factories.ipynb #f0ff9018
+# %% ../../nbs/datablock/factories.ipynb #1d7738fb
 class SchemaDataLoaders(Versioned, FactoryDataLoaders):
     "The part of `SeqDataLoaders` that reads later items as the training items were read, also after an export."
 
-    exported = ("_table", "_grid", "_getters", "window_label", "item_ndim")
+    exported = ("_table", "_grid", "_getters", "is_windowed", "window_label", "item_ndim")
     _table: dict | None = None
     _grid: dict | None = None
     _getters: dict | None = None
+    is_windowed = False
     window_label: str | None = None
     item_ndim: int | None = None
 
@@ -464,10 +464,6 @@ class SchemaDataLoaders(Versioned, FactoryDataLoaders):
     @property
     def table(self) -> TableReader | None:
         return None if self._table is None else TableReader.from_dict(self._table)
-
-    @property
-    def is_windowed(self) -> bool:
-        return self._grid is not None
 
     def test_dl(
         self,
@@ -516,8 +512,8 @@ class SchemaDataLoaders(Versioned, FactoryDataLoaders):
 
     def cut(self, inputs: Inputs, hop: int | None = None, every: bool = False) -> Windows:
         "The windows that training would cut. A forecast has each item's last one, unless it is to have `every` one."
-        grid = StepGrid(**cast(dict, self._grid) | ({} if hop is None else {"hop": hop}))
-        schema, lens = cast(Schema, self.schema), inputs.xs.lens
+        grid, schema, lens = StepGrid(**cast(dict, self._grid)), cast(Schema, self.schema), inputs.xs.lens
+        grid = grid if hop is None else replace(grid, hop=hop)
         if not schema.horizon:
             return (grid.covering() if schema.per_step else grid).cut(lens)
         for idx in np.flatnonzero(lens == 0):
@@ -588,7 +584,7 @@ def _stream_loaders(
         dls.loaders[at] = dls.loaders[at].new(cls=StreamDL, source=stream, **settings)
     return dls
 
-# %% ../../nbs/datablock/factories.ipynb #49e4a2e0
+# %% ../../nbs/datablock/factories.ipynb #54136a8c
 class SeqDataLoaders(SchemaDataLoaders):
     "`DataLoaders` for sequences in arrays, in a table or in a stream."
 
@@ -688,6 +684,8 @@ class SeqDataLoaders(SchemaDataLoaders):
         if horizon is None:
             ys, lens = _trimmed(ys, given, inputs) if per_step else ys, inputs.xs.lens
             targets: Any = read_targets(ys, y_block, vocab=vocab, lens=lens, per_step=per_step, describe=rows.name)
+            if per_step and isinstance(table.y_col, list):
+                targets.to_steps.columns = tuple(table.y_col)
         else:
             targets = _forecast_channels(list(map(table.value_cols.index, table.y_cols)), inputs, (y_block, vocab))
         kwargs |= {"bs": bs, "item_tfms": item_tfms, "batch_tfms": batch_tfms, "path": path}
@@ -730,7 +728,7 @@ class SeqDataLoaders(SchemaDataLoaders):
         block = as_block(x_block or SeqBlock(_choose_pad(pad, dim, kwargs), nan=nan))
         names = _class_names(train, get_y) if vocab is None and y_block is None else None
         getters: dict = {"x": get_x, "y": get_y, "names": names and dict(enumerate(names))}
-        streams = [ColumnStream(one, partial(_sample, **getters)) for one in [train, valid][: 1 + (valid is not None)]]
+        streams = [ColumnStream(one, partial(_sample, **getters)) for one in (train, valid) if one is not None]
         kwargs |= {"bs": bs, "item_tfms": item_tfms, "batch_tfms": batch_tfms, "path": path}
         kwargs |= {"n_batches": n_batches, "buffer_size": buffer_size, "seed": seed}
         dls = _stream_loaders(cls, streams, block, y_block, names or vocab, **kwargs)

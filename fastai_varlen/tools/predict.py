@@ -32,7 +32,7 @@ from ..training.stitching import decode_scores
 # %% auto #0
 __all__ = ['predict_sequences', 'embed_sequences']
 
-# %% ../../nbs/tools/predict.ipynb #74601cb9
+# %% ../../nbs/tools/predict.ipynb #07185206
 class Predictions(list):
     "A tensor for each item, and what `to_frame` needs: neither the learner nor the items."
 
@@ -43,8 +43,8 @@ class Predictions(list):
         self._kind, self._threshold = kind_of(dls), getattr(learn.loss_func, "thresh", 0.5)
         self._names: list[Hashable] = list(vocab if vocab is not None else table.y_cols if table else ())
         self._texts = [decode_scores(learn, one)[0] for one in scores] if self._kind == "transcription" else None
-        self._ids, self._times, self._windows = inputs and inputs.ids, inputs and inputs.times, windows
-        self._horizon = schema and schema.horizon
+        self._ids, self._times = (inputs.ids, inputs.times) if inputs else (None, None)
+        self._horizon, self._windows = schema and schema.horizon, windows
         self._stride = table.axis.stride if table and self._horizon else None
         is_strided = self._kind in PER_STEP and inputs and list(map(len, scores)) != inputs.xs.lens.tolist()
         if is_strided or (self._horizon and self._stride is None):
@@ -70,7 +70,7 @@ class Predictions(list):
             owners, steps = owners.repeat(list(map(len, self))), np.concatenate([np.arange(len(one)) for one in self])
         keys = pd.DataFrame({"item": owners}) if self._ids is None else self._ids.iloc[owners].reset_index(drop=True)
         if steps is not None and self._times is not None:
-            keys[times.name] = (times := self._times.at(owners, steps, self._stride))
+            keys = beside(keys, self._times.at(owners, steps, self._stride).to_frame(index=False))
         elif steps is not None and "start" not in more:
             more = {"step": steps} | more
         return beside(keys, pd.DataFrame(more, keys.index))

@@ -63,7 +63,7 @@ def _stitched(outputs: Sequence[object], extents: Sequence[Extent], windows: Win
     items = [_resized(item, steps).movedim(0, axis) for item, steps in zip(items, whole.extent.lens.tolist())]
     return PadBatch(dim=axis, side=whole.side, width=whole.extent.widths[0] or None).shape(items)
 
-# %% ../../nbs/training/stitching.ipynb #80be45be
+# %% ../../nbs/training/stitching.ipynb #c8945100
 _MAX_STEPS = 2**20  # In a batch of whole items, if the loader has no budget
 
 
@@ -74,12 +74,9 @@ def _augmentations(tfms: Pipeline, dl: TfmdDL) -> list[Transform]:
 
 def _check_steps_stay(dl: TfmdDL) -> None:
     for tfm in [*_augmentations(dl.after_item, dl), *_augmentations(dl.after_batch, dl)]:
-        name = tfm.name
         if isinstance(tfm, ChangesLens) and not isinstance(tfm, TimeAugment):
-            raise ValueError(
-                f"`tta` would average different steps, since `{name}` moves them. Use `get_preds`, or pass `tta` "
-                "the `item_tfms` and `batch_tfms` to keep."
-            )
+            way_out = "Use `get_preds`, or pass `tta` the `item_tfms` and `batch_tfms` to keep."
+            raise ValueError(f"`tta` would average different steps, since `{type(tfm).__name__}` moves them. {way_out}")
 
 
 def _may_crop(dl: TfmdDL, at: int, shaper: Shaper) -> bool:
@@ -91,11 +88,10 @@ def _may_crop(dl: TfmdDL, at: int, shaper: Shaper) -> bool:
 def _uncropped(dl: TfmdDL, keep_size: bool) -> TfmdDL:
     "`dl` without the transforms that crop, stretch or, unless it is to `keep_size`, resize."
 
-    def change(shaper: Shaper) -> Shaper:
-        return shaper if keep_size and shaper.resizes else shaper.uncropped()
-
     def changed(tfm: Transform) -> Transform:
-        return tfm.replaced(change) if isinstance(tfm, ShapeFields) else change(tfm) if isinstance(tfm, Shaper) else tfm
+        if isinstance(tfm, ShapeFields):
+            return tfm.replaced(changed)
+        return tfm.uncropped() if isinstance(tfm, Shaper) and not (keep_size and tfm.resizes) else tfm
 
     stages: dict = {
         "after_item": Pipeline([tfm for tfm in dl.after_item.fs if not isinstance(tfm, TimeAugment)]),

@@ -188,3 +188,11 @@ def test_a_model_of_ones_own_gives_embeddings_and_stays_as_it_is():
     alone = torch.cat([model[:4](torch.tensor(x).float()[None]) for x in xs])
     torch.testing.assert_close(embed_sequences(learn, xs), alone)
     assert learn.model is model and learn.predict(xs[0])[2].shape == (2,)
+
+
+def test_several_label_columns_name_the_classes_of_windows():
+    df = visits().assign(fast=lambda df: df.pulse > 1, slow=lambda df: df.pulse < -1)
+    dls = by_visit(df, y_col=["fast", "slow"], window=5, hop=5, window_label="any").dls
+    first = dls.windows.iloc[0]
+    rows = df[(df.Patient == first.Patient) & (df.stay == first.stay)][first.start : first.end]
+    assert list(dls.vocab) == ["fast", "slow"] and dls.train_ds[0][1].tolist() == [rows.fast.any(), rows.slow.any()]
