@@ -39,7 +39,7 @@ from ..packed.tensor import PackedTensor
 # %% auto #0
 __all__ = ['MacroRocAuc', 'ClassMeanAP', 'waveform_model']
 
-# %% ../../nbs/audio/models.ipynb #5b677a4a
+# %% ../../nbs/audio/models.ipynb #ba005bfb
 _MEAN_DB, _STD_DB = -40.0, 20.0  # About those of speech and of field recordings
 _SIDES = (32, 64, 128)  # Most backbones need an image of one of these sizes at least
 
@@ -54,12 +54,9 @@ def audio_source(learn: Learner) -> Any:
 
 def _stages(dls: DataLoaders) -> list[Transform]:
     "What happens to a waveform in validation, in order."
-    tfms = [
-        getattr(source_of(field_lists(dls.valid_ds)[0]), "spec", None),
-        *dls.valid.after_item.fs,
-        *dls.valid.after_batch.fs,
-    ]
-    return [tfm for tfm in tfms if tfm and tfm.split_idx != 0 and not isinstance(tfm, ToTensor | IntToFloatTensor)]
+    spec = getattr(source_of(field_lists(dls.valid_ds)[0]), "spec", None)
+    tfms = filter(None, [spec, *dls.valid.after_item.fs, *dls.valid.after_batch.fs])
+    return [tfm for tfm in tfms if tfm.split_idx != 0 and not isinstance(tfm, ToTensor | IntToFloatTensor)]
 
 
 def _is_for_colours(tfm: Transform) -> bool:
@@ -97,12 +94,9 @@ def as_image(learn: Learner, x: Tensor) -> Tensor:
     "The input of the learner's model, for a batch `x`."
     return x if (settings := _image_settings(learn)) is None else _as_image(x, *settings)
 
-# %% ../../nbs/audio/models.ipynb #02ac5b4c
+# %% ../../nbs/audio/models.ipynb #187becf9
 class Backbone(nn.Module):
     "A timm model on standardised spectrograms, under a linear head."
-
-    mean: Tensor
-    std: Tensor
 
     def __init__(self, name: str, n_out: int, y_range: tuple | None = None, pretrained: bool = True, **kwargs: Any):
         super().__init__()
@@ -117,8 +111,7 @@ class Backbone(nn.Module):
                 break
         bounds = [] if y_range is None else [SigmoidRange(*y_range)]
         self.head = nn.Sequential(nn.Dropout(0.1), nn.Linear(n_features, n_out), *bounds)
-        self.register_buffer("mean", torch.tensor(0.0))
-        self.register_buffer("std", torch.tensor(1.0))
+        self.mean, self.std = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(1.0))
         self.train()
 
     def _fitted(self, x: Tensor) -> Tensor:
@@ -140,16 +133,14 @@ class Backbone(nn.Module):
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         return [list(self.body.parameters()), list(self.head.parameters())]
 
-# %% ../../nbs/audio/models.ipynb #e022efde
+# %% ../../nbs/audio/models.ipynb #676e70c2
 class PitchConvs(nn.Module):
     "From `(bs, n_mels, time)` to `(bs, 64, time / 8)`."
 
     def __init__(self, n_mels: int):
         super().__init__()
-        sizes = (1, 16), (16, 32), (32, 32)
-        self.convs = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(a, b, 5, 2, 2, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b in sizes
-        )
+        convs = (nn.Conv2d(n_in, n_out, 5, 2, 2, bias=False) for n_in, n_out in ((1, 16), (16, 32), (32, 32)))
+        self.convs = nn.ModuleList(nn.Sequential(one, nn.BatchNorm2d(one.out_channels), nn.ReLU()) for one in convs)
         self.by_pitch = nn.Conv1d(32 * -(-n_mels // 8), 32, 1)
 
     def out_lens(self, lens: Tensor) -> Tensor:
@@ -165,6 +156,15 @@ class PitchConvs(nn.Module):
         return torch.cat([x.amax(2), self.by_pitch(x.flatten(1, 2)).relu()], 1)
 
 
+class _EnlargedModel(SeqModel):
+    "For a `MelSpec` whose default `n_fft` was 512 when the default model was a `SeqCNN`."
+
+    def _load_from_state_dict(self, state: dict, *args: Any, **kwargs: Any) -> None:
+        if not any("by_pitch" in key for key in state):
+            raise ValueError("These weights are of another model. Give `MelSpec` its `n_fft`, which used to be 512.")
+        super()._load_from_state_dict(state, *args, **kwargs)
+
+
 def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: dict[str, Any]) -> nn.Module | None:
     "The model that `seq_learner` means by `name` for audio loaders, or `None` for one that serves any sequences."
     spec = next((tfm for tfm in _stages(dls) if isinstance(tfm, MelSpec)), None)
@@ -172,7 +172,9 @@ def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: di
         return None
     if name is None and config.keys() <= {"n_out", "y_range"}:
         n_mels = (spec.size or [spec.n_mels])[0]
-        return SeqModel(PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out} | config)
+        return (_EnlargedModel if spec.is_enlarged else SeqModel)(
+            PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out} | config
+        )
     if not str(name).startswith("timm/"):
         return None
     model = Backbone(str(name).removeprefix("timm/"), **{"n_out": n_out} | config)
@@ -181,12 +183,13 @@ def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: di
     model.std.fill_((stats.var.mean() + stats.mean.var(correction=0)).sqrt().clamp(min=1e-3))
     return model
 
-# %% ../../nbs/audio/models.ipynb #0008f39a
+# %% ../../nbs/audio/models.ipynb #bb27625f
 class ClassMean(Metric):
     "The mean of `func` over the classes that have a positive example."
 
     func: Callable
     needs_negatives = False
+    name = property(lambda self: camel2snake(type(self).__name__) + f"_{self.agg}" * bool(self.agg))
 
     def __init__(
         self,
@@ -207,7 +210,7 @@ class ClassMean(Metric):
         return float(np.mean(found)) if found else math.nan
 
     def reset(self) -> None:
-        self.parts = []
+        self.parts.clear()
 
     def accumulate(self, learn: Learner) -> None:
         scores, y = getattr(learn.loss_func, "activation", plain)(learn.pred.float()), plain(learn.y)
@@ -228,10 +231,6 @@ class ClassMean(Metric):
             scores, targets = windows.join(scores, self.agg), windows.join(targets, "max", weighted=False)
         return self(scores, targets)
 
-    @property
-    def name(self) -> str:
-        return camel2snake(type(self).__name__) + (f"_{self.agg}" if self.agg else "")
-
 # %% ../../nbs/audio/models.ipynb #dc176fa4
 class MacroRocAuc(ClassMean):
     "ROC AUC, averaged over the classes that have both positive and negative examples, as in BirdCLEF."
@@ -244,7 +243,7 @@ class ClassMeanAP(ClassMean):
 
     func = staticmethod(average_precision_score)
 
-# %% ../../nbs/audio/models.ipynb #4fe1b64c
+# %% ../../nbs/audio/models.ipynb #e4db7074
 class _Affine(nn.Module):
     "What `tfm` does to a batch like `x`."
 
@@ -265,7 +264,7 @@ class _WaveformModel(nn.Module):
         if (pad := source.pad).resizes or pad.max_len or pad.width or pad.snap_to or pad.multiple_of != 1:
             raise ValueError(f"{pad} cannot be exported. For one length, train on windows, or leave out `pad`.")
         self.sr, self.level_db, self.repeats = source.sr, source.level_db, getattr(source, "fill", None) == "repeat"
-        self.grid = source.grid.covering().steps(self.sr) if hasattr(source, "grid") else None
+        self.grid = source.grid.covering().steps(self.sr) if source.grid else None
         self.item_shape = (1,) if self.grid is not None or source.spec is None else ()
         self.before, self.after, x = nn.Sequential(), nn.Sequential(), torch.zeros(1, *self.item_shape, 1)
         for tfm in _stages(learn.dls):
@@ -276,8 +275,7 @@ class _WaveformModel(nn.Module):
             else:
                 raise TypeError(f"`{tfm.name}` cannot be exported. Make it a layer of the model, or train without it.")
         self.model, self.names = copy.deepcopy(learn.model).cpu(), asked_for(learn.model)
-        is_adapted = any(getattr(cb, "prepare", None) for cb in learn.cbs)
-        self.image = _image_settings(learn) if is_adapted else None
+        self.image = _image_settings(learn) if any(getattr(cb, "any_model", False) for cb in learn.cbs) else None
         self.activation = getattr(learn.loss_func, "activation", plain)
 
     def _scores(self, x: Tensor, lens: Tensor | None) -> Tensor:
@@ -286,11 +284,10 @@ class _WaveformModel(nn.Module):
             x, lens = self.after(plain(self.spec(x))), None if lens is None else self.spec.out_lens(lens)
         if lens is None and self.names and not isinstance(self.model, SeqModel):
             lens = torch.full(x.shape[:1], x.shape[-1], device=x.device)
-        given = (
-            {} if lens is None else {"lens": lens, "mask": torch.arange(x.shape[-1], device=x.device) < lens[:, None]}
-        )
+        mask = None if lens is None else torch.arange(x.shape[-1], device=x.device) < lens[:, None]
+        given = {name: value for name, value in (("lens", lens), ("mask", mask)) if name in self.names}
         x = x if self.image is None else _as_image(x, *self.image)
-        return plain(self.activation(self.model(x, **{name: given[name] for name in given if name in self.names})))
+        return plain(self.activation(self.model(x, **given)))
 
     def forward(self, samples: Tensor) -> Tensor:
         x = plain(samples).reshape(samples.shape[0], -1).float()

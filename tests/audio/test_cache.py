@@ -12,7 +12,7 @@ import torch
 from fastai_varlen.all import MelSpec, SeqNormalize, WindowCache
 from fastai_varlen.audio import blocks as source
 from fastai_varlen.audio import cache as cache_module
-from fastai_varlen.audio.decode import Decoder
+from fastai_varlen.audio.decode import open_audio
 from tests.audio.sounds import SPEC, SR, bird_dls, birds, chirp, in_order, inputs, tone, write
 
 
@@ -32,7 +32,7 @@ def decodes(monkeypatch, tmp_path):
     def logged(path):
         with log.open("a") as out:
             print(path, file=out)
-        return Decoder(path)
+        return open_audio(path)
 
     def taken():
         paths = log.read_text().splitlines()
@@ -40,7 +40,7 @@ def decodes(monkeypatch, tmp_path):
         return paths
 
     log.touch()
-    monkeypatch.setattr(source, "Decoder", logged)
+    monkeypatch.setattr(source, "open_audio", logged)
     return taken
 
 
@@ -111,8 +111,8 @@ def test_damaged_entries_are_rebuilt(spec):
 
 def failing_after(n_rows, fail, monkeypatch):
     """Call `fail` when `n_rows` of an entry have been written."""
-    checksum = cache_module.Entry.checksum
-    monkeypatch.setattr(cache_module.Entry, "checksum", lambda *args: fail() if args[1] == n_rows else checksum(*args))
+    checksum = cache_module._checksum
+    monkeypatch.setattr(cache_module, "_checksum", lambda *args: fail() if args[1] == n_rows else checksum(*args))
 
 
 def test_a_kill_leaves_no_entry_and_no_lock_behind(monkeypatch):

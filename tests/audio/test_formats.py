@@ -10,9 +10,8 @@ import soundfile as sf
 
 from fastai_varlen.all import AudioFileError, audio_windows, get_audio_files, read_audio, read_header
 from fastai_varlen.audio import decode as packets
-from fastai_varlen.audio.decode import KnownFacts, per_file
 from tests.audio.encode import RECORDINGS, encode, join, plain_decode
-from tests.audio.sounds import SR, chirp, cut_off, tone, write
+from tests.audio.sounds import SR, bird_dls, chirp, cut_off, tone, write
 
 NO_NOISE = {"aac_pns": "0", "aac_coder": "fast"}
 
@@ -184,9 +183,9 @@ def test_other_files_are_named_unless_they_are_plainly_no_audio():
 
 
 def test_packets_are_counted_once_also_for_a_spawned_worker(monkeypatch):
-    header = read_header(path := write("a.mp3", chirp(6)))
-    sent = pickle.dumps(KnownFacts([path]))
-    monkeypatch.setattr(per_file, "known", {})
+    header = read_header(path := write("one/a.mp3", chirp(6)))
+    sent = pickle.dumps(bird_dls("one", valid_pct=0).train)
+    packets.FILE_FACTS.clear()
     monkeypatch.setattr(packets, "_mapped", None)
     pickle.loads(sent)
     assert read_header(path) == header and read_audio(path, start=5 * SR).shape == (1, SR)
@@ -222,5 +221,5 @@ def test_a_wav_is_read_past_stale_sizes_and_joins_but_not_into_its_tags():
     assert read_header(join("joined.wav", short, whole)).frames / SR == pytest.approx(4, abs=0.01)
     for trailer in (b"ID3" + b"picture" * 999, bytes(9999)):
         assert read_header(join("tagged.wav", short, trailer)).frames == SR
-    with pytest.raises(AudioFileError, match="mixed.wav.*different formats"):
+    with pytest.raises(AudioFileError, match="mixed.wav.*joins several"):
         read_header(join("mixed.wav", short, write("fast.wav", chirp(1), 2 * SR)))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fastai_varlen.all import AudioFileError, audio_windows
-from tests.audio.sounds import SR, chirp, claim, cut_off, ramp, tone, write
+from tests.audio.sounds import SR, chirp, cut_off, ramp, tone, write
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_a_million_windows_are_compact():
 def test_bad_files_are_all_named_at_once_and_cost_no_others():
     Path("junk.ogg").write_text("not audio")
     Path("nothing.mp3").touch()
-    bad = ["junk.ogg", "nothing.mp3", "gone.wav", write("silent.wav", []), claim(write("liar.flac", chirp(1)), 2**35)]
+    bad = ["junk.ogg", "nothing.mp3", "gone.wav", write("silent.wav", [])]
     files, names = [*bad[:2], ramp("good.wav", 700), *bad[2:]], "(?s)" + ".*".join(map(str, bad))
     with pytest.warns(UserWarning, match=names) as warned:
         assert audio_windows(files, on_error="skip").path.tolist() == [Path("good.wav")] * 2
@@ -81,11 +81,10 @@ def test_a_wav_that_was_cut_off_is_named_and_indexed_as_far_as_it_goes():
         assert audio_windows([path], 4, 4).frames.tolist() == [400, 400, 100]
 
 
-def test_verifying_finds_a_file_that_ends_early():
+def test_an_mp3_that_was_cut_off_is_indexed_as_far_as_it_goes():
     path = cut_off(write("cut.mp3", chirp(10), bitrate_mode="VARIABLE", compression_level=0.5), 0.5)
-    assert audio_windows([path], 1).end_secs.max() == 10
     with pytest.warns(UserWarning, match="cut.mp3"):
-        assert 3 < audio_windows([path], 1, verify=True).end_secs.max() < 6
+        assert 3 < audio_windows([path], 1).end_secs.max() < 6
 
 
 @pytest.mark.parametrize("wrong", [{"secs": 0}, {"secs": np.nan}, {"hop_secs": -1}, {"tail": "x"}, {"on_error": "x"}])

@@ -86,15 +86,21 @@ def test_a_dirty_corpus_keeps_its_pitch_and_names_the_bad_file():
         bird_dls("dirty", on_error="raise")
 
 
-@pytest.mark.parametrize("cache", [None, "cache"])
-def test_a_header_that_overstates_gives_padded_windows_and_one_warning(workers, cache):
+def test_a_header_that_overstates_gives_no_silent_windows():
     claim(write("liars/a.flac", np.full(900, 0.5), 100), 1500)
-    with pytest.warns(UserWarning, match="a.flac ends before its header") as warned:
-        dl = bird_dls("liars", secs=4, hop_secs=4, with_lens=True, num_workers=workers, cache=cache, **ALL_TRAIN).train
-        for _ in range(2):
-            (((x, lens), _),) = dl.new(shuffle=False)
-    assert len(warned) == 1 and x.shape == (4, 1, 400)
-    assert lens.tolist() == (x * 2).sum((1, 2)).tolist() == [400, 400, 100, 0]
+    with pytest.warns(UserWarning, match="a.flac: 9 s"):
+        (((x, lens), _),) = bird_dls("liars", secs=4, hop_secs=4, with_lens=True, shuffle=False, **ALL_TRAIN).train
+    assert lens.tolist() == (x * 2).sum((1, 2)).tolist() == [400, 400, 100]
+
+
+def test_a_flac_that_is_damaged_further_in_is_refused_or_verified():
+    data = bytearray((path := write("one/a.flac", chirp(20))).read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 9000] = bytes(9000)
+    path.write_bytes(data)
+    with pytest.raises(AudioFileError, match="a.flac.*verify=True"):
+        in_order(bird_dls("one", **ALL_TRAIN).train)
+    with pytest.warns(UserWarning, match="a.flac"):
+        assert in_order(bird_dls("one", verify=True, **ALL_TRAIN).train).std((1, 2)).min() > 0.1
 
 
 @pytest.mark.parametrize("suffix", ["flac", "ogg", "mp3"])

@@ -48,7 +48,7 @@ def first_inputs(layer):
     return seen
 
 
-def tiny_cnn(pretrained=True):
+def tiny_cnn(**weights):
     """As `vision_learner` takes an architecture."""
     return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
 
@@ -116,7 +116,7 @@ def test_the_metrics_take_soft_targets_skip_absent_classes_and_score_recordings(
     table = pd.DataFrame({"f": files, "y": ["owl", "wren"] * 4, "also": [["wren"], [], [], []] * 2})
     labels = {"label_col": ["y", "also"], "label_wgts": (1, 0.3), "vocab": vocab[: 3 if agg else 2]}
     dls = WindowDataLoaders.from_df(table, secs=1, spec=SPEC, splits=([0, 1, 2], [3, 4, 5, 6, 7]), bs=3, **labels)
-    stock = [] if agg else [RocAucMulti(), APScoreMulti(), F1ScoreMulti(thresh=0)]
+    stock = [] if agg else [RocAucMulti(), APScoreMulti(), F1ScoreMulti(thresh=1e-9)]
     learn = quiet(seq_learner(dls, metrics=[MacroRocAuc(agg=agg), ClassMeanAP(agg=agg), *stock]))
     found, (_, targets) = list(learn.validate())[1:], learn.get_preds()
     scores, is_present = predict_recordings(learn, files[3:], agg=None), targets[:, :2] > 0

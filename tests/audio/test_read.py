@@ -68,8 +68,7 @@ def test_a_file_that_ends_early_gives_what_it_has_and_is_named(suffix):
     with pytest.warns(UserWarning, match=f"cut.{suffix} ends before"):
         part = read_audio(cut_off(path, 0.6))
     assert 2 * SR < part.shape[1] < 5 * SR and np.allclose(part, whole[:, : part.shape[1]], atol=1e-6)
-    assert read_header(path) == (6 * SR, SR, 1, False)
-    assert read_header(path, verify=True) == (part.shape[1], SR, 1, True)
+    assert read_header(path) == read_header(path, verify=True) == (part.shape[1], SR, 1, True)
 
 
 @pytest.mark.filterwarnings("ignore:.*ends before")
@@ -103,13 +102,8 @@ def test_a_header_without_a_length_is_counted():
 
 
 @pytest.mark.parametrize("frames", [2**36 - 1, 10**9])
-def test_an_absurd_length_is_refused(frames):
-    with pytest.raises(AudioFileError, match="liar.flac.*absurd length"):
-        read_header(claim(write("liar.flac", chirp(1)), frames))
-
-
-def test_long_silence_is_not_absurd():
-    assert read_header(write("quiet.flac", np.zeros(2**24 + 1, np.int16))).frames == 2**24 + 1
+def test_a_length_that_the_file_does_not_hold_is_not_believed(frames):
+    assert read_header(claim(write("liar.flac", chirp(1)), frames)) == (SR, SR, 1, True)
 
 
 def test_bad_files_and_arguments_are_named():
