@@ -57,9 +57,9 @@ def collate_all(func: Callable[..., Any], batches: list[list[Any]], options: dic
         func(batch, **options)
 
 
-def compare(name: str, bucketed: bool) -> dict[str, str]:
+def compare(name: str) -> dict[str, str]:
     make, options = CASES[name]
-    plan = plan_batches(LENS, BS, shuffle=True, mix=None if bucketed else 1)
+    plan = plan_batches(LENS, BS, shuffle=True, mix=1)
     dicts = [[make(n) for n in LENS[batch].tolist()] for batch in plan]
     tensordicts = [[TensorDict(sample) for sample in batch] for batch in dicts]
     seconds = alternate(
@@ -70,17 +70,16 @@ def compare(name: str, bucketed: bool) -> dict[str, str]:
     )
     return {
         "Sample": name,
-        "Batches": "Bucketed" if bucketed else "Random",
         "Ours, µs a sample": f"{seconds['ours'] / len(LENS) * 1e6:.1f}",
         "tensordict, µs a sample": f"{seconds['peer'] / len(LENS) * 1e6:.1f}",
-        "Speed-up": f"{seconds['peer'] / seconds['ours']:.1f}×",
+        "Time, over tensordict's": f"{seconds['ours'] / seconds['peer']:.2f}",
     }
 
 
 def run() -> list[Table]:
     method = (
-        f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a batch, on one thread. `collate` gets plain "
+        f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a random batch, on one thread. `collate` gets plain "
         "dicts, and `tensordict.collate` the same tensors as TensorDicts, whose making is not timed. Medians of five "
         "turns each."
     )
-    return [Table("Collating dicts", method, [compare(name, bucketed) for name in CASES for bucketed in (True, False)])]
+    return [Table("Collating dicts", method, list(map(compare, CASES)))]

@@ -1,62 +1,70 @@
-"""Fine-tuning pretrained models on real sentences: padded, grouped by length, and packed."""
+"""Fine-tuning pretrained models on real sentences, beside padded batches and transformers' `Trainer`."""
 
 from __future__ import annotations
 
 import random
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import fastai.callback.progress  # noqa: F401
-import torch
 import transformers
 from fastai.data.core import DataLoaders
-from fastai.optimizer import Adam
-from fastai.torch_core import trainable_params
 from torch import nn
 
 from benchmarks.data import ud_english
 from benchmarks.harness import Table, alternate
-from fastai_varlen.all import BucketDL, PadDict, collate, seq_learner
+from fastai_varlen.all import BucketDL, PadDict, seq_learner
+from fastai_varlen.packed.run import default_call_cost
 
-ROUNDS, LR = 2, 1e-6
+LR = 1e-6
 Items = list[dict[str, list[int]]]
+Sentences = list[tuple[list[str], list[str]]]
 
 
-def epoch_of_learner(model: nn.Module, items: Items, bs: int, pack: bool = False, **plan: float) -> Callable[[], None]:
+def epoch_of_learner(model: nn.Module, items: Items, bs: int, plan: dict[str, int], **options: Any) -> None:
     pad = PadDict(pad_keys={name: -100 if name == "labels" else 0 for name in items[0]})
-    dls = DataLoaders(
-        BucketDL(items, bs, shuffle=True, seed=0, before_batch=pad, **plan), BucketDL(items[:1], before_batch=pad)
-    )
-    learn = seq_learner(dls, model, pack=pack, lr=LR)
-
-    def epoch() -> None:
-        dls.train.set_epoch(0)
-        with learn.no_bar(), learn.no_logging():
-            learn.fit(1, reset_opt=True)
-
-    return epoch
+    train = BucketDL(items, bs, shuffle=True, seed=0, before_batch=pad, **plan)
+    learn = seq_learner(DataLoaders(train, BucketDL(items[:1], before_batch=pad)), model, lr=LR, **options)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(1)
 
 
-def epoch_of_loop(model: nn.Module, items: Items, bs: int, collator: Callable) -> None:
-    opt = Adam(trainable_params(model.train()), LR)
-    for batch in BucketDL(items, bs, shuffle=True, seed=0, mix=1, collate_fn=collator):
-        model(**batch).loss.backward()
-        opt.step()
-        opt.zero_grad()
+def epoch_of_trainer(model: nn.Module, items: Items, bs: int, tokenizer: Any) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+        args = transformers.TrainingArguments(
+            folder,
+            per_device_train_batch_size=bs,
+            num_train_epochs=1,
+            learning_rate=LR,
+            max_grad_norm=0,
+            use_cpu=True,
+            train_sampling_strategy="group_by_length",
+            **quiet,
+        )
+        trainer = transformers.Trainer(model, args, transformers.DataCollatorForTokenClassification(tokenizer), items)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
 
 
-def timed_rows(contenders: dict[str, Callable[[], None]]) -> list[dict[str, str]]:
-    seconds = alternate(contenders, ROUNDS, warm_up=False)
-    ours = seconds["Random, `pack=True`"]
-    return [
-        {"Batches": name, "Seconds": f"{one:.1f}", "Time, against packed": f"{one / ours:.2f}"}
-        for name, one in seconds.items()
-    ]
+def compare(name: str, model: nn.Module, items: Items, bs: int, tokenizer: Any) -> dict[str, str]:
+    epoch = partial(epoch_of_learner, model, items, bs)
+    contenders: dict[str, Callable[[], None]] = {
+        "Ours": partial(epoch, {}),
+        "Ours, in groups": partial(epoch, {}, call_cost=default_call_cost(model)),
+        "Random, padded": partial(epoch, {"mix": 1}, pack=False),
+        "`Trainer`, grouped by length": partial(epoch_of_trainer, model, items, bs, tokenizer),
+    }
+    epoch_of_learner(model, items[:4], 4, {})  # the first calls are slow
+    epoch_of_trainer(model, items[:4], 4, tokenizer)
+    seconds = alternate(contenders, 1, warm_up=False)
+    ours = seconds.pop("Ours")
+    return {"Model": name, "Ours, seconds": f"{ours:.1f}"} | {key: f"{one / ours:.2f}×" for key, one in seconds.items()}
 
 
-def tagging(
-    sentences: list[tuple[list[str], list[str]]], name: str = "sentence-transformers/all-MiniLM-L6-v2"
-) -> Table:
+def tagging(sentences: Sentences, name: str = "sentence-transformers/all-MiniLM-L6-v2") -> dict[str, str]:
     tokenizer, tags = transformers.AutoTokenizer.from_pretrained(name), sorted({t for _, ts in sentences for t in ts})
     model = transformers.AutoModelForTokenClassification.from_pretrained(name, num_labels=len(tags))
     items = []
@@ -64,40 +72,23 @@ def tagging(
         tokens = tokenizer(words, is_split_into_words=True)
         labels = [-100 if word is None else tags.index(their_tags[word]) for word in tokens.word_ids()]
         items.append({**tokens, "labels": labels})
-    epoch_of_learner(model, items[:4], 4)()  # the first call of a model is slow
-    epoch = partial(epoch_of_learner, model, items, 32)
-    contenders = {"Random, padded": epoch(mix=1), "Sorted by length": epoch(mix=0), "Random, `pack=True`": epoch(True)}
-    method = (
-        f"One epoch of part-of-speech tagging on {len(items)} random sentences of UD English, at `bs=32` with Adam, on "
-        f"one thread. The median of {ROUNDS} rounds. The sorted batches have the least padding that grouping can give."
-    )
-    return Table("Fine-tuning all-MiniLM-L6-v2", method, timed_rows(contenders))
+    return compare("all-MiniLM-L6-v2, as a tagger", model, items, 32, tokenizer)
 
 
-def language_model(sentences: list[tuple[list[str], list[str]]], name: str = "distilbert/distilgpt2") -> Table:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+def language_model(sentences: Sentences, name: str = "distilbert/distilgpt2") -> dict[str, str]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     items = [dict.fromkeys(("input_ids", "labels"), tokenizer.encode(" ".join(words))) for words, _ in sentences]
-    collators = {
-        "Random, `collate(flatten=True)` in a plain loop": partial(collate, flatten=True),
-        "Random, `DataCollatorWithFlattening` in a plain loop": transformers.DataCollatorWithFlattening(),
-    }
-    with torch.no_grad():
-        alone = torch.cat([model(torch.tensor([item["input_ids"]])).logits[0] for item in items[:3]])
-        errors = [(model(**one(items[:3])).logits[0] - alone).abs().max() for one in collators.values()]
-    epoch = partial(epoch_of_learner, model, items, 16)
-    contenders = {"Random, padded": epoch(mix=1), "Random, `pack=True`": epoch(True)}
-    contenders |= {name: partial(epoch_of_loop, model, items, 16, one) for name, one in collators.items()}
-    method = (
-        f"One epoch on {len(items)} of those sentences at `bs=16`, with the model as loaded. On three of them, the "
-        f"logits differ from those of each alone by up to {errors[0]:.0e} with `collate`, and by {errors[1]:.2g} with "
-        "transformers' collator, which leaves it to you to turn the cache off."
-    )
-    return Table("Fine-tuning distilgpt2", method, timed_rows(contenders))
+    return compare("distilgpt2", transformers.AutoModelForCausalLM.from_pretrained(name), items, 16, tokenizer)
 
 
 def run() -> list[Table]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     sentences = random.Random(0).sample(ud_english(), 320)
-    return [tagging(sentences), language_model(sentences[:48])]
+    method = (
+        "One epoch on random sentences of UD English, on one thread: 320 at `bs=32` for the tagger, and 48 at `bs=16` "
+        "for the language model. Each ratio is a time over ours with default settings, which puts the sentences of a "
+        "random batch in shared rows. Models that cannot share rows run in groups, which `call_cost=` asks for here. "
+        "Padded is `pack=False` with `mix=1`. `Trainer` uses its fused AdamW, unclipped, and fastai its own Adam."
+    )
+    return [Table("Fine-tuning Hugging Face models", method, [tagging(sentences), language_model(sentences[:48])])]

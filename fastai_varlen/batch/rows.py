@@ -24,7 +24,7 @@ from ..draws import describe_item
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/batch/rows.ipynb #f4a85be2
+# %% ../../nbs/batch/rows.ipynb #f285ecea
 Array = NDArray | Tensor
 ArrayT = TypeVar("ArrayT", NDArray, Tensor)
 Places = float | NDArray[np.float64]  # Where to crop: one share for all items, or a row for each
@@ -95,7 +95,7 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], dim: Dim) -> Ints:
         raise clash(int(differs[:, stray[0]].argmax()), f"If that is how they vary in length, pass `dim={better}`.")
     return table
 
-# %% ../../nbs/batch/rows.ipynb #212da0c9
+
 def _check_padding_size(lens: Ints, width: int, size: int) -> None:
     "Raise if items of these lengths make a batch of `size` bytes that is nearly all padding."
     if (real := size * (lens.sum() / len(lens) / width)) > 0.1 * size:

@@ -158,7 +158,7 @@ def as_mapping(value: Any, row: int | None = None) -> Mapping:
 def origin_of(value: object) -> type:
     return value.origin if isinstance(value, DictItem) else type(value) if is_collection(value) else dict
 
-# %% ../../nbs/tfms/dicts.ipynb #0b1c4a9d
+# %% ../../nbs/tfms/dicts.ipynb #55785070
 class PadDict(Shaper):
     "The `before_batch` transform of a `DictBlock`. Pass one to a `BucketDL` whose plain dataset gives dicts."
 
@@ -184,10 +184,7 @@ class PadDict(Shaper):
             raise ValueError(f"`length_key={length_key!r}` must be one of `pad_keys` or `nested_keys`.")
 
     def setup(self, items: TfmdDL | None = None, train_setup: bool = False) -> None:
-        raise TypeError(
-            f"{type(items).__name__} cannot batch dicts. Use `dl_type=BucketDL`, or `collate` in torch. In place of "
-            "`weighted_dataloaders`, call `dataloaders(source, wgts=wgts)`."
-        )
+        raise TypeError(f"{type(items).__name__} cannot batch dicts. Use `dl_type=BucketDL`, or `collate` in torch.")
 
     def places(self, kinds: Sequence[type]) -> list[int]:
         first_dict = next((at for at, kind in enumerate(kinds) if hasattr(kind, "keys")), 0)
@@ -210,8 +207,6 @@ class PadDict(Shaper):
     def measured(self) -> Sequence[KeyPath]:
         "The entries whose longest is an item's length."
         return self.named.ragged if self.length_key is None else [as_path(self.length_key)]
-
-    _measured = measured  # TEMPORARY
 
     def _measured_in(self, keys: Keys) -> Sequence[KeyPath]:
         return [path for path in self.measured if path in keys.ragged] or keys.ragged

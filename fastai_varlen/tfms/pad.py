@@ -648,6 +648,3 @@ def with_shape_fields(before_batch: Callable | Iterable[Callable] | None, datase
     )
     merged.order = tfms[min(at, len(tfms) - 1)].order if tfms else 0  # a pipeline sorts by this
     return Pipeline([*tfms[:at], merged, *(tfm for tfm in tfms[at:] if tfm not in ours)])
-
-# %% ../../nbs/tfms/pad.ipynb #bd29395a
-Collator, FieldShaper, Lazily = Shaper | ShapeFields, Shaper, lambda collator: collator  # TEMPORARY

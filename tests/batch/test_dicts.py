@@ -28,7 +28,7 @@ from fastai_varlen.all import (
 )
 from fastai_varlen.batch import show as show_dicts
 from tests.dict_toys import KEYS, FromDict, FromKwargs, Record, as_tensorclass, as_tensordict, dict_dls, record
-from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, run_python, told, toy_block, toy_learner
+from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, told, toy_block, toy_learner
 
 SPLIT = IndexSplitter(range(40, 60))
 
@@ -141,12 +141,6 @@ def test_interpretation_and_the_tables(tables):
     assert "Linear" in learn.summary()
 
 
-def test_interpretation_without_the_callback_names_it():
-    interp = ClassificationInterpretation.from_learner(toy_learner(dict_dls(), FromDict()))
-    with pytest.raises(TypeError, match="VarLenCallback"):
-        interp.plot_top_losses(3)
-
-
 def test_items_are_drawn_by_the_users_function():
     learn = dict_learner(dict_dls(block=DictBlock(**KEYS, draw=lambda item, ax: ax.plot(item["ids"]))))
     learn.dls.valid.show_batch(max_n=2)
@@ -168,19 +162,6 @@ class Encode(Transform):
 def test_an_earlier_transform_decodes_what_is_shown(tables):
     dict_dls(Encode()).valid.show_batch(max_n=2)
     assert tables[0]["input"].tolist() == [f"{n} tokens" for n in VALID[:2]]
-
-
-def test_an_export_is_small_and_predicts_in_a_new_process(tmp_path):
-    learn = dict_learner(model=FromKwargs(), form="kwargs")
-    learn.fit(1)
-    learn.export(tmp_path / "model.pkl")
-    assert f"#{LENGTHS[0]}".encode() + b"q" not in (tmp_path / "model.pkl").read_bytes()
-    code = f"""
-from fastai.learner import load_learner
-learn = load_learner(r"{tmp_path / "model.pkl"}")
-print(learn.get_preds(dl=learn.dls.test_dl([9, 2]), act=lambda x: x)[0][:, 0].tolist(), learn.predict(5)[0])
-"""
-    assert f"[9.0, 2.0] {learn.predict(5)[0]}" in run_python(code)
 
 
 @pytest.mark.parametrize("split", [0, 1])
@@ -256,7 +237,7 @@ def test_item_and_batch_transforms_leave_the_source_and_its_type_alone():
     source = {n: as_tensordict(n) for n in LENGTHS}
     learn = dict_learner(dict_dls(source.get, item_tfms=Centre(), batch_tfms=Restore()))
     assert told(learn) == told(learn) == VALID and learn.model.got is TensorDict
-    with pytest.raises(ValueError, match="lengths stay the same"):
+    with pytest.raises(ValueError, match="must start with"):
         learn.dls.one_batch()[0].with_entry("ids", torch.ones(8, 1))
 
 

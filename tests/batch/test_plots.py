@@ -1,6 +1,7 @@
 """Plots show the user's text as written, and tell inputs from targets."""
 
 from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import IPython.display
@@ -14,6 +15,7 @@ from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock, Regr
 from fastai.data.core import show_batch
 from fastai.interpret import Interpretation
 from fastai.losses import CrossEntropyLossFlat
+from matplotlib.dates import date2num
 from matplotlib.text import Text
 
 from fastai_varlen.all import (
@@ -32,7 +34,7 @@ from fastai_varlen.all import (
     show_scores,
     show_windows,
 )
-from fastai_varlen.batch.drawing import draw_tokens
+from fastai_varlen.batch.show import draw_tokens
 from tests.toys import LENGTHS, Peak, flat, quiet, toy_learner
 
 AWKWARD = ["$5-$10", "$x^$", "_other"]
@@ -55,16 +57,16 @@ def awkward(n):
 
 @pytest.mark.parametrize(
     "block, get_y",
-    [(CategoryBlock, awkward), (MultiCategoryBlock, lambda n: [awkward(n)]), (None, lambda n: [awkward(n)] * n)],
-    ids=["category", "several", "per step"],
+    [(MultiCategoryBlock, lambda n: [awkward(n)]), (None, lambda n: [awkward(n)] * n)],
+    ids=["several", "per step"],
 )
 def test_labels_are_shown_as_written(block, get_y):
     if block is None:
         dls = SeqDataLoaders.from_arrays(list(map(flat, LENGTHS)), list(map(get_y, LENGTHS)), bs=8, seed=0)
     else:
         dls = DataBlock((SeqBlock(), block), get_x=flat, get_y=get_y).dataloaders(LENGTHS, bs=8, seed=0)
-    learn = quiet(seq_learner(dls))
-    dls.valid.show_batch(max_n=4)
+    learn = quiet(seq_learner(dls, "cnn"))
+    dls.valid.show_batch(max_n=3)
     learn.show_results(max_n=2)
     Interpretation.from_learner(learn).plot_top_losses(2)
     dls.valid.show_batch(ctxs=plt.subplots(1, 2)[1], max_n=2)
@@ -168,3 +170,21 @@ def test_a_users_own_method_for_a_subclass_is_chosen():
     show_batch.dispatch(show_mine)
     assert show_batch(Mine([1.0]), None, [(Mine([1.0]),)]) == "mine"
     assert len(show_batch(TensorSeq([1.0]), None, [(TensorSeq([1.0]),)], None, 1)) == 1
+
+
+def test_each_channel_of_a_table_is_named_and_readable_along_its_times():
+    start = pd.Timestamp("2024-03-01 08:00")
+    rows = [
+        (n, start + pd.Timedelta(hours=at), 60.0 + at, 36 + at / 10, at % 2, "a label that goes on " * 3 + "ab"[n % 2])
+        for n in range(5, 15)
+        for at in range(n)
+    ]
+    table = pd.DataFrame(rows, columns=["id", "time", "pulse", "temperature", "flag", "y"])
+    SeqDataLoaders.from_df(table, id_col="id", y_col="y", time_col="time", bs=4).show_batch(max_n=3)
+    (figure := plt.gcf()).canvas.draw()
+    pulse, temperature, flag = lanes = figure.axes[0].child_axes
+    assert [lane.get_ylabel() for lane in lanes] == ["pulse", "temperature", "flag"]
+    assert pulse.lines[0].get_xdata()[:2] == pytest.approx(date2num([start, start + pd.Timedelta(hours=1)]))
+    assert temperature.lines[0].get_ydata()[1] == pytest.approx(36.1) and np.ptp(temperature.get_ylim()) < 3
+    boxes = [ax.title.get_window_extent() for ax in figure.axes] + [lane.bbox for lane in lanes]
+    assert not any(a.overlaps(b) for a, b in combinations(boxes, 2))

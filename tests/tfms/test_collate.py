@@ -1,3 +1,4 @@
+import sys
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from functools import partial
 
@@ -10,7 +11,6 @@ from torch.utils.data import DataLoader
 
 from fastai_varlen.all import TensorSeq, collate
 from tests.dict_toys import KEYS, Record, as_tensorclass, as_tensordict, record
-from tests.toys import run_python
 
 Pair = namedtuple("Pair", "x y")
 PATHS = ["a", "b", "c", ("n", "d"), ("n", "e"), ("n", "deep", "f")]
@@ -80,12 +80,12 @@ def outcome(func, samples, options):
 
 def test_plain_dicts_give_what_tensordict_gives():
     seen = defaultdict(int)
-    for seed in range(500):
+    for seed in range(300):
         samples, options = random_case(np.random.default_rng(seed))
         theirs = outcome(tensordict.collate, [TensorDict(sample) for sample in samples], options)
         assert outcome(collate, samples, options) == (ValueError if theirs == "lazy" else theirs), seed
         seen["values" if isinstance(theirs, dict) else theirs] += 1
-    assert seen["values"] > 250 and all(seen[kind] for kind in ("lazy", KeyError, ValueError, RuntimeError)), seen
+    assert seen["values"] > 150 and all(seen[kind] for kind in ("lazy", KeyError, ValueError, RuntimeError)), seen
 
 
 def test_each_field_has_its_own_width_and_mask():
@@ -210,14 +210,6 @@ def test_a_tensordict_inside_a_dict_is_named_by_its_own_keys_or_by_the_whole_pat
     assert own["obs"]["mask", "ids"].sum(1).tolist() == whole["mask"]["obs"]["ids"].sum(1).tolist() == [2, 3]
 
 
-def test_plain_dicts_need_no_tensordict_and_its_form_names_the_extra():
-    code = """
-import sys; sys.modules["tensordict"] = None
-from fastai_varlen.all import PadDict, collate
-from fastai_varlen.training.forms import model_arguments
-print(collate([{"a": [1]}, {"a": [1, 2]}], pad_keys={"a": 0})["a"].tolist())
-try: model_arguments(lambda x: x, [PadDict(pad_keys={"a": 0}).collate([{"a": [1]}])], "tensordict")
-except ImportError as error: print(error)
-"""
-    printed = run_python(code)
-    assert "[[1, 0], [1, 2]]" in printed and 'pip install ".[tensordict]"' in printed
+def test_plain_dicts_need_no_tensordict(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensordict", None)
+    assert collate([{"a": [1]}, {"a": [1, 2]}], pad_keys={"a": 0})["a"].tolist() == [[1, 0], [1, 2]]

@@ -64,7 +64,7 @@ def test_the_loader_gives_what_the_collator_returns(workers):
 
 def test_a_learner_refuses_a_collator_that_flattens():
     dls = two_loaders(list(map(toys.text, LENGTHS)), collate_fn=hf.DataCollatorWithFlattening())
-    with pytest.raises(ValueError, match="pack=True"):
+    with pytest.raises(ValueError, match="a row for each"):
         seq_learner(dls, toys.gpt2())
 
 

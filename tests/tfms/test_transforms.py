@@ -238,3 +238,18 @@ def test_bad_samples_are_named(tfm, samples, message):
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         PadBatch(**bad)
+
+
+@pytest.mark.parametrize(
+    "options, kept",
+    [
+        ({"side": "left"}, [7, 8, 9]),
+        ({"crop": "last"}, [7, 8, 9]),
+        ({"crop": "first"}, [0, 1, 2]),
+        ({"crop": "middle"}, [4, 5, 6]),
+    ],
+)
+@pytest.mark.parametrize("train", [False, True])
+def test_max_len_keeps_the_chosen_end_of_an_item_and_its_target(options, kept, train):
+    x, y = PadBatch(max_len=3, **options).collate([(torch.arange(10), TensorSteps(torch.arange(10)))], train)
+    assert x.tolist() == y.tolist() == [kept]

@@ -14,6 +14,7 @@ from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock, Regr
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.learner import Learner, load_learner
 from fastai.metrics import CorpusBLEUMetric, accuracy
+from fastai.optimizer import SGD
 from torch import nn
 
 from fastai_varlen.all import TokenErrorRate, TokenizerBlock, generate, seq_learner
@@ -238,13 +239,13 @@ def test_a_saved_model_and_a_pipeline_agree_with_the_learner(block, column, n_ou
 
 @pytest.mark.parametrize("names", [{"label2id": {"pos": 0, "neg": 1}}, {"id2label": {0: "POS", 1: "NEG"}}])
 def test_a_head_that_does_not_fit_the_labels_is_refused_at_once(names):
+    (model := bert(num_labels=2).eval()).config.update(names)
     with pytest.raises(ValueError, match=r"vocab=\['pos', 'neg'\], sort=False"):
-        seq_learner(texts(CategoryBlock, "label"), bert(num_labels=2, **names))
+        seq_learner(texts(CategoryBlock, "label"), model)
     with pytest.raises(ValueError, match="num_labels=2"):
         seq_learner(texts(CategoryBlock, "label"), bert(num_labels=5))
     with pytest.raises(ValueError, match="num_labels=1"):
         seq_learner(texts(RegressionBlock, "score"), bert())
-    model = bert(num_labels=2, **names).eval()
     learn = quiet(seq_learner(texts(CategoryBlock(["pos", "neg"], sort=False), "label"), model))
     assert learn.predict("w1")[0] == ["pos", "neg"][model(**encoded("w1")).logits.argmax()]
 
@@ -264,26 +265,30 @@ def test_a_causal_model_learns_from_texts_alone_and_continues_them():
         seq_learner(texts(block, "other"), model)
 
 
-def test_a_translator_trains_is_scored_without_padding_and_writes_in_order():
-    block, model = (
-        TokenizerBlock(toys.tokenizer()),
-        tiny("bart", "Seq2SeqLM", pad_token_id=0, eos_token_id=3, forced_eos_token_id=None, dropout=0.0),
-    )
-    dblock = DataBlock(
-        (block, block),
-        get_y=lambda text: text[: len(text) // 4].rpartition(" ")[0] + " w1 w2 w3",
-        splitter=IndexSplitter(range(4)),
-    )
-    sources = [words(n) for n in (19, 5, 12, 8)]
-    dls = dblock.dataloaders(sources * 2, bs=4, seed=0)
-    targets = list(map(dblock.getters[1], sources))
-    learn = quiet(Learner(dls, model, metrics=[TokenErrorRate(), CorpusBLEUMetric(), accuracy]))
-    learn.fit(60, 2e-2, wd=0)
-    for bs in (1, 4):
-        assert list(learn.validate(dl=dls.valid.new(bs=bs))[1:]) == pytest.approx([0, 1, 1])
+def test_a_translator_learns_from_two_texts_and_writes_in_the_callers_order():
+    block, model = TokenizerBlock(tokenizer := toys.tokenizer()), tiny("bart", "Seq2SeqLM", dropout=0.0)
+    items = [{"input_ids": tokenizer.encode(a), "labels": tokenizer.encode(b)} for a, b in zip(TABLE.text, TABLE.other)]
+    stepped = after_one_step(model, items[6:])
+    learn = quiet(Learner(texts(block, "other", x_block=block, bs=6), model, opt_func=SGD, metrics=TokenErrorRate()))
+    learn.fit(1, 0.1)
+    close(weights(model), stepped)
+    assert learn.dls.valid.show_batch(show=False)[2][0] == (TABLE.text[0], TABLE.other[0])
     learn.show_results(max_n=2)
+    model.generation_config.update(suppress_tokens=list(range(5)), forced_eos_token_id=None)
     learn.export("model.pkl")
+    written = [model.generate(torch.tensor([item["input_ids"]]), max_new_tokens=3)[0] for item in items]
+    expected = tokenizer.batch_decode(written, skip_special_tokens=True)
+    assert len(set(expected)) > 2
     for one in learn, load_learner("model.pkl"):
-        assert generate(one, sources, max_new_tokens=12) == targets
+        assert generate(one, list(TABLE.text), max_new_tokens=3) == expected
     with pytest.raises(ValueError, match="generate"):
         learn.predict("w1")
+
+
+@pytest.mark.parametrize("bs", [1, 6])
+def test_a_translator_that_is_always_right_has_perfect_scores(bs):
+    model = tiny("t5", "Seq2SeqLM", eos_token_id=None)
+    written = {n: model.generate(torch.tensor([tokens(n)]), max_new_tokens=4 + n % 5)[0, 1:] for n in LENGTHS[:6]}
+    dls = loaders(lambda n: {"input_ids": tokens(n), "labels": written.get(n, [1])}, lengths=LENGTHS[:6] * 2, bs=bs)
+    learn = learner(dls, model, metrics=[TokenErrorRate(), CorpusBLEUMetric(), accuracy])
+    assert list(learn.validate())[1:] == pytest.approx([0, 1, 1])

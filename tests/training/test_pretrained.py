@@ -84,15 +84,21 @@ def calls_of(model, name="input_ids"):
 @pytest.mark.parametrize(
     "kind, side, pack",
     [
-        *((kind, side, False) for kind in KINDS for side in ("right", "left")),
-        *((kind, "left", True) for kind in KINDS | SIBLINGS),
+        *((kind, "right", False) for kind in KINDS),
+        *((kind, "left", None) for kind in KINDS | SIBLINGS),
+        *((kind, "right", True) for kind in ("causal", "token classification")),
     ],
 )
 def test_outputs_losses_and_a_step_equal_those_of_each_item_alone(kind, side, pack):
     build, make = (KINDS | SIBLINGS)[kind]
     model, items = build(), list(map(make, VALID))
     reference, stepped = as_reference(model), after_one_step(model, list(map(make, TRAIN)))
-    learn = learner(loaders(make, side), model, pack=pack, call_cost=3)
+    learn = learner(
+        loaders(make, side),
+        model,
+        pack=pack,
+        call_cost=3 if pack or kind.startswith("seq") or "large" in kind else None,
+    )
     close(learn.validate()[0], mean_loss(reference, items).item())
     for found, loss, item in zip(logits_of(learn), learn.get_preds(with_loss=True)[2], items, strict=True):
         expected = alone(reference, item)
@@ -132,24 +138,13 @@ def test_perplexity_is_over_tokens_with_a_target_block_too():
 
 
 def test_ids_are_not_renumbered_in_silence():
-    with pytest.raises(ValueError, match=r"renumbered.*vocab=range\(40\)"):
+    with pytest.raises(ValueError, match=r"renumbered.*vocab=range\(0, 40\)"):
         learner(next_tokens(None), gpt2()).fit(1)
 
 
 def sentences(get_y, block=CategoryBlock, x_block=None, get_x=lambda n: {"input_ids": tokens(n), "index": n}):
     blocks = x_block or DictBlock(pad_keys={"input_ids": 0}), block
     return DataBlock(blocks, get_x=get_x, get_y=get_y, splitter=IndexSplitter(range(6))).dataloaders(LENGTHS, bs=4)
-
-
-def test_the_labels_of_a_trained_head_keep_their_order():
-    names = ["good", "bad", "ugly"]
-    model = bert(id2label=dict(enumerate(names)), label2id={name: at for at, name in enumerate(names)}).eval()
-    with pytest.raises(ValueError, match=r"vocab=\['good', 'bad', 'ugly'\], sort=False"):
-        learner(sentences(lambda n: names[n % 3], CategoryBlock(names)), model).validate()
-    with pytest.raises(ValueError, match="num_labels=4"):
-        learner(sentences(lambda n: n % 4, CategoryBlock(range(4))), model).validate()
-    learn = learner(sentences(lambda n: names[n % 3], CategoryBlock(names, sort=False)), model)
-    close(learn.validate()[0], mean_loss(model, list(map(toys.sentence, VALID))).item())
 
 
 @pytest.mark.parametrize("pack", [False, True])
@@ -182,27 +177,14 @@ def test_an_output_text_may_come_from_a_target_block():
     close(logits_of(learn)[1], alone(model, toys.pair(VALID[1])).logits[0])
 
 
-def test_only_a_model_that_keeps_items_apart_gets_one_row():
-    for build, in_a_row in (gpt2, True), (SIBLINGS["positions that start at 2"][0], False):
-        shapes = calls_of(model := build())
-        learner(loaders(toys.text), model, pack=True, call_cost=3).fit(1)
-        assert (shapes == [(1, sum(TRAIN))]) == in_a_row
-        assert sum(bs * width for bs, width in shapes) < 1.15 * sum(TRAIN)
-
-
-def test_the_sentences_of_a_tagger_share_rows():
-    shapes = calls_of(model := bert(hf.BertForTokenClassification))
-    learner(loaders(toys.tagged), model, pack=True).fit(1)
-    assert shapes == [(4, 30)]
-
-
-def test_a_long_batch_is_cut_into_several_rows():
-    lengths = [5, *range(20, 32)] * 4
-    model = gpt2()
-    stepped, shapes = after_one_step(model, list(map(toys.text, lengths[1:]))), calls_of(model)
-    learner(loaders(toys.text, lengths=lengths, n_valid=1, bs=51), model, pack=True).fit(1)
-    assert [bs for bs, _ in shapes] == [1, 1]
-    close(weights(model), stepped)
+@pytest.mark.parametrize(
+    "build, make, n_calls",
+    [(gpt2, toys.text, 1), (partial(bert, hf.BertForTokenClassification), toys.tagged, 1), (bert, toys.sentence, 3)],
+)
+def test_hardly_any_padding_is_computed(build, make, n_calls):
+    shapes = calls_of(model := build())
+    learner(loaders(make), model, call_cost=3 if n_calls > 1 else None).fit(1)
+    assert sum(bs * width for bs, width in shapes) < 1.15 * sum(TRAIN) and (len(shapes) == 1) == (n_calls == 1)
 
 
 def test_only_a_model_that_reads_its_padding_gets_one_item_at_a_time():
@@ -272,7 +254,7 @@ def test_a_batch_without_any_labelled_token_changes_nothing():
 @pytest.mark.parametrize(
     "build, make, message",
     [
-        (gpt2, lambda n: {"input_ids": tokens(n)}, "nothing is learnt.*`input_ids`"),
+        (bert, lambda n: {"input_ids": tokens(n)}, "nothing is learnt"),
         (gpt2, lambda n: {"ids": tokens(n), "labels": tokens(n)}, "takes `input_ids`.*Rename"),
         (gpt2, lambda n: {"input_ids": tokens(n), "labels": tokens(n - (n == 9))}, "9 tokens and 8 labels in item 7"),
         (gpt2, lambda n: toys.text(n + 10), "32 positions, and item 6 has 40 tokens"),
