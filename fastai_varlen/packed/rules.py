@@ -25,13 +25,13 @@ from ..planning.plan import cheapest_groups
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/packed/rules.ipynb #afb267f4
+# %% ../../nbs/packed/rules.ipynb #789de309
 Dims = int | Sequence[int] | None
 
 
 def _named(names: str) -> list[Callable]:
     "The functions, methods and property getters of those names."
-    found = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F, torch.special)]
+    found: list = [getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor, F, torch.special)]
     return list({one if callable(one) else one.__get__ for one in found if callable(one) or hasattr(one, "__get__")})
 
 
@@ -88,7 +88,7 @@ def _with_weights(x: Packed, run: Callable[[Tensor], Tensor]) -> Packed:
     "The result of `run`, which treats each step by itself but has weights that all steps share."
     return x._like(_guarded(run(_cleared(x.row, x.places, x.time_dim)), x.places, x.time_dim))
 
-# %% ../../nbs/packed/rules.ipynb #427c4583
+# %% ../../nbs/packed/rules.ipynb #4013a067
 _PROPERTIES = """requires_grad grad_fn is_leaf is_cuda is_cpu is_mps is_meta is_nested is_sparse is_quantized layout
 _version is_floating_point is_complex is_inference is_pinned get_device element_size ndimension new new_zeros new_ones
 new_empty new_full new_tensor"""
@@ -109,7 +109,6 @@ _LINEAR = set(_named("add sub mul rsub addcmul __add__ __radd__ __sub__ __rsub__
 
 
 @_rule(_PROPERTIES)
-@tensor.taking_sizes
 def _ask_row(func: Callable, x: Any, *args: Any, **kwargs: Any) -> Any:
     return func(x._sample(), *args, **kwargs) if isinstance(x, Uneven) else NotImplemented
 
@@ -134,7 +133,7 @@ def _common(packed: Sequence[Packed]) -> Packed | None:
 
 @_rule(_ELEMENTWISE)
 def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
-    tensors = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
+    tensors: list = [one for one in (*args, *kwargs.values()) if isinstance(one, Tensor)]
     if len(tensors) == 1:
         x, name = tensors[0], func.__name__
         if not args or name in ("max", "min") or (name == "where" and len(args) == 1):  # those are other functions
@@ -171,7 +170,7 @@ def _drop_channels(func: Callable, x: Packed, p: float, training: bool, inplace:
         return NotImplemented
     return x * func(x.row.new_ones(*x.shape[:2], *[1] * (x.ndim - 2)), p) if training else x
 
-# %% ../../nbs/packed/rules.ipynb #902c1a52
+# %% ../../nbs/packed/rules.ipynb #71d2de83
 @_rule("permute")
 def _permute(func: Callable, x: Packed, *dims: Any) -> Packed:
     row, order = x.row.permute(*dims), [dim % x.ndim for dim in _listed(dims)]
@@ -230,14 +229,14 @@ _TIME = 2**61 - 1  # A prime, which stands for the size of the time axis
 
 
 @_rule("view reshape")
-@tensor.taking_sizes
 def _reshape(func: Callable, x: Any, *sizes: Any) -> Any:
     new, old = _listed(sizes), x.shape
     if not isinstance(x, Uneven) or x.batch_dim is None or not all(isinstance(size, int) for size in new):
         return NotImplemented
     if isinstance(x, Packed):
         time = old[x.time_dim]
-        had, asked = ([_TIME if type(n) is TimeSize and (n == time) is True else n for n in one] for one in (old, new))
+        stands_in = type(time) is TimeSize or not time
+        had, asked = ([_TIME if stands_in and (n == time) is True else n for n in one] for one in (old, new))
         if TimeSize not in map(type, asked):
             asked = [math.prod(had) // (-math.prod(asked) or 1) if n == -1 else n for n in asked]
             # An axis stays if one of its size has as many values before it
@@ -277,7 +276,10 @@ def _cat(func: Callable, tensors: Sequence[Any], dim: int = 0) -> Any:
     row = torch.cat([one._row_in(x.places).permute(order) for one in tensors], order.index(dim % x.ndim))
     return x._like(row.permute(np.argsort(order).tolist()))
 
-# %% ../../nbs/packed/rules.ipynb #3c7d842f
+
+tensor.TAKING_SIZES.update([_ask_row, _reshape])
+
+# %% ../../nbs/packed/rules.ipynb #747d5ac1
 def _is_narrow(lens: Ints, gap: int) -> bool:
     "Is a gap of that size small beside the items?"
     return gap <= 8 or 2 * gap * len(lens) <= lens.sum()
@@ -334,7 +336,7 @@ def _pad(func: Callable, x: Packed, pad: Sequence[int], mode: str, value: float 
     if too_short or min(before, after) < 0 or any(amounts[2 * (x.ndim - 1 - x.batch_dim) :][:2]):
         return NotImplemented
     row = func(x.row, amounts[: len(pad)], mode, value) if any(amounts) else x.row
-    wide = old if old.room.min() >= before + after else old.spaced(before + after)
+    wide = old if old.least_room >= before + after else old.spaced(before + after)
     places = wide.derive(np.where(old.lens > 0, old.lens + before + after, 0), wide.starts, wide.size + before + after)
     if mode == "constant":
         move = old.once((places.key, before), lambda: Move(old.places, wide.places + before, old.size, places.size))
@@ -346,7 +348,7 @@ def _pad(func: Callable, x: Packed, pad: Sequence[int], mode: str, value: float 
     (index,) = to_device(row.device, steps + np.repeat(old.starts, slots))
     return x._like(_guarded(take(row, x.time_dim, index), places, x.time_dim), places)
 
-# %% ../../nbs/packed/rules.ipynb #58bb9281
+# %% ../../nbs/packed/rules.ipynb #ac88c82c
 def _over_time(x: Packed, dims: Dims) -> list[int] | None:
     "The other axes in `dims`, if that names the time axis and not the batch axis, and `x` holds floats."
     axes = _axes(x, dims)
@@ -384,13 +386,9 @@ def _var(
 ) -> Any:
     if (others := _over_time(x, dim)) is None:
         return NotImplemented
-    counts = _along(x, x.batch_dim, x.places.on(x.device).lens.clamp(min=1)) * math.prod(
-        x.shape[axis] for axis in others
-    )
-    freedom, mean = (
-        (counts - (int(unbiased) if correction is None else correction)).clamp(0),
-        _precise(x).mean(dim, True),
-    )
+    counts = _along(x, x.batch_dim, x.places.on(x.device).lens.clamp(min=1)) * math.prod(x.shape[at] for at in others)
+    mean = _precise(x).mean(dim, True)
+    freedom = (counts - (int(unbiased) if correction is None else correction)).clamp(0)
     out = (x - mean).square().sum(dim, True) / freedom
     if func.__name__.startswith("std"):  # whose gradient is zero for a constant item
         out = torch.where(out == 0, 0, torch.where(out == 0, 1, out).sqrt())
@@ -402,8 +400,7 @@ def _var(
 def _extreme(func: Callable, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     if type(x) is not Packed or (others := _over_time(x, dim)) is None:
         return NotImplemented
-    if not x.places.n_real:
-        x = x._like(x._row_in(places := x.places.spaced(1)), places)
+    x = x if x.places.size else x._like(x._row_in(places := x.places.spaced(1)), places)  # something to gather
     name, steps, at = func.__name__, x.row.movedim(x.time_dim, 0), x.places.on(x.device)
     keys = _precise(steps.detach()).reshape(len(steps), -1)
     keys = (keys if "max" in name else -keys).nan_to_num(math.inf, neginf=-math.inf)  # NaN must win
@@ -425,7 +422,7 @@ def _softmax(func: Callable, x: Packed, dim: Any = None, *, _stacklevel: int = 3
     total = (weights := shifted.exp()).sum(dim, True).clamp(min=0.5)  # only an empty item has less than 1
     return (shifted - total.log() if "log" in func.__name__ else weights / total).to(dtype or x.dtype)
 
-# %% ../../nbs/packed/rules.ipynb #27895507
+# %% ../../nbs/packed/rules.ipynb #81da8f8d
 def _is_image(x: Any, func: Callable, *others: object) -> bool:
     "Is `x` packed as `(bs, channels, ...)`, with time among the axes that `func` slides along?"
     return _only_packed(x, *others) and x.ndim == 3 + ("2d" in func.__name__) and x.batch_dim == 0 and x.time_dim > 1
@@ -443,46 +440,54 @@ def _kernel(x: Packed, weight: Tensor) -> Tensor:
     return weight.unsqueeze(2) if x.ndim == 3 else weight if x.time_dim == 3 else weight.mT
 
 
-def _by_torch(func: Callable, arguments: Sequence, row: Tensor, channels_last: bool = True) -> Tensor:
-    "`func(image, *arguments)`. torch tells the memory format by all strides, even those of axes of size one."
-    image = row.view(1, *row.shape).permute(0, 3, 1, 2)
-    return func(image if channels_last else image.contiguous(), *arguments).squeeze(0).permute(1, 2, 0)
+def _as_image(run: Callable, time: int, row: Tensor) -> Tensor:
+    "`run` on the row as a contiguous `(height, time, channels)`."
+    if row.ndim == 3:
+        return run(row.mT.contiguous()).mT
+    image = row.squeeze(0).movedim((0, time - 1), (2, 1)).contiguous()
+    return run(image).movedim((2, 1), (0, time - 1)).unsqueeze(0)
 
 
-def _on_image(x: Packed, places: Layout, run: Callable, lens: Ints, starts: Ints, in_gaps: float = 0) -> Packed:
-    "The result of `run` on `x` in that layout. Its items have `lens` and `starts`."
-    order, back = {(3, 2): ((0, 2, 1),) * 2, (4, 3): ((0, 2, 3, 1), (0, 3, 1, 2)), (4, 2): ((0, 3, 2, 1),) * 2}[
-        x.ndim, x.time_dim
-    ]
-    row = x._row_in(places).permute(order).contiguous()
-    out = run(row := _cleared(row if x.ndim == 3 else row.squeeze(0), places, 1, in_gaps))
+def _channels_last(x: Packed, func: Callable, *args: Any) -> Callable:
+    "`func(image, *args)` for a row. torch tells the memory format by all strides, even those of axes of size one."
+
+    def run(image: Tensor) -> Tensor:
+        return func(image.view(1, *image.shape).permute(0, 3, 1, 2), *args).squeeze(0).permute(1, 2, 0)
+
+    return partial(_as_image, run, x.time_dim)
+
+
+def _laid_out(x: Packed, places: Layout, run: Callable, lens: Ints, starts: Ints, in_gaps: float = 0) -> Packed:
+    "The result of `run` on the row in that layout. Its items have `lens` and `starts`."
+    out = run(row := _cleared(x._row_in(places), places, x.time_dim, in_gaps))
     if in_gaps:
-        _cleared(row, places, 1)
-    places = places.derive(lens, starts, out.shape[1])
-    return x._like(_guarded((out if x.ndim == 3 else out.unsqueeze(0)).permute(back), places, x.time_dim), places)
+        _cleared(row, places, x.time_dim)
+    places = places.derive(lens, starts, out.shape[x.time_dim])
+    return x._like(_guarded(out, places, x.time_dim), places)
 
 
-def _slide(
-    x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: bool = False, in_gaps: float = 0
-) -> Any:
+def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: bool = False, gaps: float = 0) -> Any:
     "The result of `run`, which slides a window of `span` steps along the time axis, with `ends` of padding."
     old, (before, after) = x.places, ends
 
     def plan() -> tuple[Layout | None, Ints, Ints]:
+        if stride == 1 and before + after == span - 1 and old.size:  # the usual case, which keeps the lengths
+            places = None if old.least_room >= max(ends) else old.spaced(max(ends))
+            return places, old.lens, (places or old).starts
         lens = (old.lens + (before + after - span + (stride - 1) * ceil)) // stride + 1
         lens -= ceil and (lens - 1) * stride >= old.lens + before
         _check_lens(x, lens < 1, f"a window of {span}")
         lens[old.lens == 0] = 0
         needed = np.maximum(lens * stride + max(span - before - stride, 0) - old.lens, before)
         needed[-1] = max(needed[-1], span - before - after - old.lens[-1])
-        fits = (old.room >= needed).all() and not (stride > 1 and (old.starts % stride).any())
+        fits = (old.room >= needed).all() and not (old.starts % stride).any()
         places = None if fits else old.spaced(max(int(needed.max()), 1), stride)
         return places, lens, (places or old).starts // stride
 
     places, lens, starts = old.once((span, stride, ends, ceil), plan)
-    return _on_image(x, places or old, run, lens, starts, in_gaps)
+    return _laid_out(x, places or old, run, lens, starts, gaps)
 
-# %% ../../nbs/packed/rules.ipynb #7b41212c
+# %% ../../nbs/packed/rules.ipynb #41edfe02
 _FEW_CHANNELS = 12  # With fewer, copying the windows for one product beats a product for each tap
 
 
@@ -532,13 +537,18 @@ def _conv_without_gaps(x: Packed, weight: Tensor, bias: Tensor | None, dilation:
     old, (n_out, _, n_taps) = x.places.lens, weight.shape
     lens = np.where(old > 0, old + sum(ends) - (n_taps - 1) * dilation, 0)
     _check_lens(x, lens < 1, "a convolution")
-    places = x.places.spaced(0, lens=lens)
-    steps = ranges(0 * old + ends[0], old)[:, None] - np.arange(n_taps) * dilation
-    inside = (steps >= 0) & (steps < np.repeat(lens, old)[:, None])
-    targets = torch.from_numpy(np.where(inside, steps + np.repeat(places.starts, old)[:, None], places.size))
-    products = F.linear(x.steps(), weight.permute(2, 0, 1).flatten(0, 1)).view(-1, n_out)
-    out = (products.new_zeros(n_out) if bias is None else bias).repeat(places.size + 1, 1)
-    return x._like(out.scatter_add_(0, targets.view(-1, 1).expand_as(products), products)[None, :-1].mT, places)
+    places, steps = x.places.spaced(1, lens=lens), x.steps()
+    out = (steps.new_zeros(n_out) if bias is None else bias).repeat(places.size, 1)
+    positions, starts, limits = ranges(0 * old + ends[0], old), places.starts.repeat(old), lens.repeat(old)
+    for tap, matrix in enumerate(weight.unbind(2)):
+        at = positions - tap * dilation
+        targets = torch.from_numpy(np.where((at >= 0) & (at < limits), starts + at, places.size - 1))  # or into a gap
+        out.scatter_add_(0, targets[:, None].expand(-1, n_out), F.linear(steps, matrix))
+    return x._like(_guarded(out[None].mT, places, 2), places)
+
+
+def _contiguously(conv: Callable, *args: Any) -> Tensor:
+    return conv(args[-1].contiguous(), args[0].contiguous(), *args[1:-1])
 
 
 @_rule(F.conv1d, F.conv2d)
@@ -546,23 +556,21 @@ def _conv(func: Callable, x: Any, weight: Tensor, bias: Any = None, stride: Any 
           dilation: Any = 1, groups: int = 1) -> Any:  # fmt: skip
     if not _is_image(x, func, weight, bias):
         return NotImplemented
-    same, kernel = padding == "same", _kernel(x, weight)
-    stride, dilation, pads = _pairs(
-        x, stride, dilation, 0 if isinstance(padding, str) else padding, of_height=(1, 1, 0)
-    )
-    spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape[2:], dilation)]
+    same, kernel, on_cpu = padding == "same", _kernel(x, weight), x.device.type == "cpu"
+    strides, skips, pads = _pairs(x, stride, dilation, 0 if isinstance(padding, str) else padding, of_height=(1, 1, 0))
+    spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape[2:], skips)]
     ends = [((span - 1) // 2, span // 2) if same else (pad, pad) for span, pad in zip(spans, pads)]
-    if groups == 1 and max(*spans, *stride) == 1 and not any(pads):
+    if groups == 1 and max(*spans, *strides) == 1 and not any(pads):
         return _with_weights(x, lambda row: F.linear(row.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1))
-    on_cpu = x.device.type == "cpu"
-    if not on_cpu or groups > 1 or x.dtype.itemsize < 4 or torch.is_autocast_enabled("cpu"):
-        arguments, depthwise = (kernel, bias, stride, "same" if same else pads, dilation, groups), (groups, 1)
-        run = partial(_by_torch, F.conv2d, arguments, channels_last=not on_cpu or kernel.shape[:2] == depthwise)
-    elif x.ndim == 3 and stride[1] == 1 and not _is_narrow(x.places.lens, ends[1][0]):
-        return _conv_without_gaps(x, weight, bias, dilation[1], ends[1])
+    if not on_cpu or (kernel.shape[:2] == (groups, 1) and groups > 1):
+        run = _channels_last(x, F.conv2d, kernel, bias, strides, "same" if same else pads, skips, groups)
+    elif groups > 1 or x.row.numel() < tensor.SMALL or x.dtype.itemsize < 4 or torch.is_autocast_enabled("cpu"):
+        run = partial(_contiguously, func, weight, bias, stride, padding, dilation, groups)
+    elif x.ndim == 3 and strides[1] == 1 and not _is_narrow(x.places.lens, ends[1][0]):
+        return _conv_without_gaps(x, weight, bias, skips[1], ends[1])
     else:
-        run = partial(_by_products, kernel, bias, stride, dilation, spans, ends)
-    return _slide(x, run, spans[1], stride[1], ends[1])
+        run = partial(_as_image, partial(_by_products, kernel, bias, strides, skips, spans, ends), x.time_dim)
+    return _slide(x, run, spans[1], strides[1], ends[1])
 
 
 @_rule(F.conv_transpose1d, F.conv_transpose2d)
@@ -570,27 +578,24 @@ def _conv_transpose(func: Callable, x: Any, weight: Tensor, bias: Any = None, st
                     output_padding: Any = 0, groups: int = 1, dilation: Any = 1) -> Any:  # fmt: skip
     if not _is_image(x, func, weight, bias):
         return NotImplemented
-    stride, pads, extra, dilation = _pairs(x, stride, padding, output_padding, dilation, of_height=(1, 0, 0, 1))
-    old, kernel = x.places, _kernel(x, weight)
-    reach = (kernel.shape[3] - 1) * dilation[1] + 1 - pads[1] + extra[1]
-    lens = np.where(old.lens > 0, (old.lens - 1) * stride[1] + reach - pads[1], 0)
+    settings = _pairs(x, weight.shape[2:], stride, padding, output_padding, dilation, of_height=[1] * 5)
+    old, (size, step, pad, extra, skip) = x.places, (pair[1] for pair in settings)
+    reach = (size - 1) * skip + 1 - pad + extra
+    lens, gap = np.where(old.lens > 0, (old.lens - 1) * step + reach - pad, 0), -(-max(reach, 2 * pad, 1) // step)
     _check_lens(x, lens < 1, "a transposed convolution")
-    gap = max(-(-max(reach, 2 * pads[1]) // stride[1]), 1)
-    places, arguments = old if old.room.min() >= gap else old.spaced(gap), (kernel, bias, stride, pads, extra, groups)
-    run = partial(_by_torch, F.conv_transpose2d, (*arguments, dilation), channels_last=x.device.type != "cpu")
-    return _on_image(x, places, run, lens, places.starts * stride[1])
+    places = old if old.least_room >= gap else old.spaced(gap)
+    run = partial(_contiguously, func, weight, bias, stride, padding, output_padding, groups, dilation)
+    return _laid_out(x, places, run, lens, places.starts * step)
 
-# %% ../../nbs/packed/rules.ipynb #dc0b3abd
+# %% ../../nbs/packed/rules.ipynb #46b2e9b0
 @_rule(F.max_pool1d, F.max_pool2d)
 def _max_pool(func: Callable, x: Packed, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
               ceil_mode: bool = False, return_indices: bool = False) -> Any:  # fmt: skip
     if return_indices or not _is_image(x, func) or not x.dtype.is_floating_point:
         return NotImplemented
     settings = _pairs(x, kernel_size, stride or kernel_size, padding, dilation, of_height=(1, 1, 0, 1))
-    (size, step, pad, skip), run = (
-        (pair[1] for pair in settings),
-        partial(_by_torch, F.max_pool2d, (*settings, ceil_mode)),
-    )
+    run = _channels_last(x, F.max_pool2d, *settings, ceil_mode)
+    size, step, pad, skip = (pair[1] for pair in settings)
     return _slide(x, run, (size - 1) * skip + 1, step, (pad, pad), ceil_mode, -math.inf)
 
 
@@ -603,7 +608,7 @@ def _avg_pool(func: Callable, x: Packed, kernel_size: Any, stride: Any = None, p
         return NotImplemented
 
     def pool(x: Packed, *settings: tuple) -> Packed:
-        run = partial(_by_torch, F.avg_pool2d, (*settings, ceil_mode, count_include_pad))
+        run = _channels_last(x, F.avg_pool2d, *settings, ceil_mode, count_include_pad)
         return _slide(x, run, size, step, (pad, pad), ceil_mode)
 
     if not ceil_mode and (count_include_pad or not pad):
@@ -632,7 +637,7 @@ def _adaptive_pool(func: Callable, x: Packed, output_size: Any, return_indices: 
     pooled = reduce(x._like(take(x.row, time, index), Layout.of(lens)), time).unflatten(0, (-1, count)).movedim(1, time)
     return pooled.contiguous() if x.ndim == 3 else func(pooled.contiguous(), others)
 
-# %% ../../nbs/packed/rules.ipynb #c7962ec7
+# %% ../../nbs/packed/rules.ipynb #a689ee57
 @_rule(F.linear, "matmul __matmul__")
 def _linear(func: Callable, x: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not _only_packed(x, weight, bias) or x.ndim - 1 in x.axes or weight.ndim != 2:
@@ -667,13 +672,11 @@ class _BatchNormWithGaps(Function):
         matrix, scaled, eps = data.view(-1, len(weight)), weight * math.sqrt(share), settings["eps"] * share
         mean = matrix.sum(0, dtype=weight.dtype).div_(len(matrix) * share).to(data.dtype)
         data.index_copy_(axis, gaps, mean := mean.expand(*data.shape[:axis], len(gaps), *data.shape[axis + 1 :]))
-        running, unbias = settings["running"], (len(matrix) - 1) / (len(matrix) * share - 1)
-        variance = None if running[1] is None else running[1] / unbias
-        out, *stats = torch.native_batch_norm(
-            matrix, scaled, bias, running[0], variance, True, settings["momentum"], eps
-        )
+        (average, stored), unbias = settings["running"], (len(matrix) - 1) / (len(matrix) * share - 1)
+        variance = None if stored is None else stored / unbias
+        out, *stats = torch.native_batch_norm(matrix, scaled, bias, average, variance, True, settings["momentum"], eps)
         if variance is not None:
-            torch.mul(variance, unbias, out=running[1].data)
+            torch.mul(variance, unbias, out=stored.data)
         data.index_fill_(axis, gaps, 0)
         ctx.save_for_backward(row)
         ctx.rest = places, axis, gaps, share, eps, scaled, mean, stats
@@ -697,13 +700,14 @@ class _BatchNormWithGaps(Function):
 def _batch_norm(func: Callable, x: Packed, *running: Tensor | None, **settings: Any) -> Any:
     if 1 in x.axes:
         return NotImplemented
-    x, weight = x._compact() if x.places.n_real < 2 else x, settings["weight"]
+    if settings["training"] and (x.row.numel() < tensor.SMALL or x.places.n_real < 2):
+        return (x := x._compact())._like(func(x.row.contiguous(), *running, **settings))
 
     def norm(row: Tensor) -> Tensor:
         row = row.movedim(1, -1).contiguous()
         if not settings["training"] or x.places.size == x.places.n_real:
             return func(row.view(-1, row.shape[-1]), *running, **settings).view(row.shape).movedim(-1, 1)
-        scale = _precise(row.new_ones(row.shape[-1])) if weight is None else weight
+        scale = _precise(row.new_ones(row.shape[-1])) if settings["weight"] is None else settings["weight"]
         rest = x.places, x.time_dim - (x.time_dim > 1), settings | {"running": running}
         return _BatchNormWithGaps.apply(row, scale, settings["bias"], *rest).movedim(-1, 1)
 
@@ -730,7 +734,7 @@ def _instance_norm(func: Callable, x: Packed, running_mean: Any, running_var: An
             running.lerp_(each.mean(0).to(running), momentum)
     return F.group_norm(x, x.shape[1], **rest)
 
-# %% ../../nbs/packed/rules.ipynb #e08964a7
+# %% ../../nbs/packed/rules.ipynb #631e50f3
 _CUDNN_STEPS = 65_535
 
 
@@ -739,11 +743,8 @@ class _GRU(Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, first: Tensor, weight: Tensor, bias: Tensor, sizes: list[int]) -> Tensor:
-        width, matrix, states = (
-            first.shape[1],
-            weight.T.contiguous(),
-            first.new_empty(len(first) + len(inputs), first.shape[1]),
-        )
+        width, matrix = first.shape[1], weight.T.contiguous()
+        states = first.new_empty(len(first) + len(inputs), width)
         gates, new = bias.repeat(len(inputs), 1), inputs[:, 2 * width :].clone()
         gates[:, : 2 * width] += inputs[:, : 2 * width]
         state, *outs = states.split([len(first), *sizes])
@@ -767,9 +768,8 @@ class _GRU(Function):
         slopes = for_new * from_state * reset * (1 - reset), (before - new) * keep * (1 - keep), for_new * reset
         for_gates, grads = torch.cat(slopes, 1), grad.split(ctx.sizes)
         parts = for_gates, for_gates.unflatten(1, (3, -1)), grad[sizes[0] :, None], keep
-        for earlier, own, flat, each, scale, kept in list(
-            zip(grads, grads[1:], *(one.split(ctx.sizes[1:]) for one in parts))
-        )[::-1]:
+        steps = list(zip(grads, grads[1:], *(one.split(ctx.sizes[1:]) for one in parts)))
+        for earlier, own, flat, each, scale, kept in reversed(steps):
             each.mul_(scale)
             (earlier if earlier.shape == own.shape else earlier[: len(own)]).addmm_(flat, weight).addcmul_(own, kept)
         for_inputs = torch.cat([for_gates[:, : 2 * new.shape[1]], for_new * grad[sizes[0] :]], 1)
@@ -784,15 +784,11 @@ def _one_direction(func: Callable, weights: Sequence, biases: bool, data: Tensor
         items, starts = np.arange(len(first)), np.cumsum([0, len(first), *sizes])
         return states[len(first) :], [states[torch.from_numpy(starts[np.searchsorted(-sizes, -items)] + items)][None]]
     cuts = np.union1d(np.flatnonzero(np.diff(sizes)) + 1, np.arange(0, len(sizes), _CUDNN_STEPS))
-    outs, ended = [], []
-    for piece, width in zip(
-        data.split((np.diff(cuts, append=len(sizes)) * sizes[cuts]).tolist()), sizes[cuts].tolist()
-    ):
+    pieces, outs, ended = data.split((np.diff(cuts, append=len(sizes)) * sizes[cuts]).tolist()), [], []
+    for piece, width in zip(pieces, sizes[cuts].tolist()):
         state, done = zip(*(one.split([width, one.shape[1] - width], 1) for one in state))
-        hx = state if func is torch.lstm else state[0]
-        out, *state = func(
-            piece.unflatten(0, (-1, width)), hx, weights, biases, 1, 0, torch.is_grad_enabled(), False, False
-        )
+        hx, keeps_for_backward = state if func is torch.lstm else state[0], torch.is_grad_enabled()
+        out, *state = func(piece.unflatten(0, (-1, width)), hx, weights, biases, 1, 0, keeps_for_backward, False, False)
         outs.append(out.flatten(0, 1))
         ended.append(done)
     return torch.cat(outs), [torch.cat(parts, 1) for parts in zip(state, *reversed(ended))]
@@ -812,9 +808,8 @@ def _recurrent(func: Callable, x: Any, hx: Any, weights: Sequence[Tensor], *sett
     move = Move(ranges(places.starts[order], lens), cells := firsts[steps] + items, places.size, places.n_real)
     data, state = move(x.row.squeeze(x.batch_dim), 0), [one.index_select(1, there) for one in state]
     if x.device.type == "cuda" and lens[-1] and lens[0] <= _CUDNN_STEPS:
-        data, *state = func(
-            data, torch.from_numpy(sizes), state if func is torch.lstm else state[0], weights, *settings[:5]
-        )
+        hx = state if func is torch.lstm else state[0]
+        data, *state = func(data, torch.from_numpy(sizes), hx, weights, *settings[:5])
     else:
         turns = lambda data, _: data, Move(cells, firsts[lens[items] - 1 - steps] + items, len(cells), len(cells))
         each, last = len(weights) // n_layers // ways, []
@@ -829,7 +824,7 @@ def _recurrent(func: Callable, x: Any, hx: Any, weights: Sequence[Tensor], *sett
         state = [torch.cat(parts) for parts in zip(*last)]
     return x._like(move(data, 0, back=True).unsqueeze(x.batch_dim)), *(one.index_select(1, back) for one in state)
 
-# %% ../../nbs/packed/rules.ipynb #a0d231cc
+# %% ../../nbs/packed/rules.ipynb #0b6494b8
 ACCELERATOR_FACTOR = 32  # How many more steps an accelerator does in the time that a call takes: an estimate
 _ATTENTION_CALL, _SUM_CALL = 2e6, 500  # The products, and the steps, that a CPU does in the time of one more call
 
@@ -844,9 +839,8 @@ def _in_rectangles(run: Callable, xs: Sequence[Packed], costs: Ints, call_cost: 
         order, widths = np.concatenate(groups), [max(int(places.lens[group].max()), 1) for group in groups]
         widths = widths if on_cpu else [tensor.round_up(width + -width % 8, 2) for width in widths]
         slots, lens = np.repeat(widths, list(map(len, groups))), places.lens[order]
-        move = Move(
-            ranges(places.starts[order], lens), ranges(slots.cumsum() - slots, lens), places.size, int(slots.sum())
-        )
+        ends = slots.cumsum()
+        move = Move(ranges(places.starts[order], lens), ranges(ends - slots, lens), places.size, int(ends[-1]))
         there = to_device(x.device, *(places.lens[group] for group in groups))
         return move, [torch.arange(width, device=x.device) < own[:, None] for width, own in zip(widths, there)]
 
@@ -888,9 +882,8 @@ def _attention(func: Callable, query: Any, key: Any, value: Any, attn_mask: Any 
         lens = query.places.lens, key.places.lens
         offsets = [one.int() for one in to_device(query.device, *(np.append(0, one.cumsum()) for one in lens))]
         arguments: list = [*(one.steps().contiguous() for one in qkv), *offsets, *(int(one.max()) for one in lens)]
-        return query.with_steps(
-            varlen.varlen_attn(*arguments, scale=kwargs.get("scale"), window_size=(-1, is_causal - 1))
-        )  # type: ignore[arg-type]
+        out: Any = varlen.varlen_attn(*arguments, scale=kwargs.get("scale"), window_size=(-1, 0 if is_causal else -1))
+        return query.with_steps(out)
 
     def run(mask: Tensor, *qkv: Tensor) -> Tensor:  # if it is causal, no real query sees padding
         mask = mask.view(len(mask), *[1] * (query.ndim - 2), -1)
@@ -907,9 +900,7 @@ def _multi_head_attention(func: Callable, query: Tensor, key: Tensor, value: Ten
     fits = all(one.axes == (1, 0) for one in (query, key, value) if isinstance(one, Packed))
     if not fits or add_zero_attn or kwargs["is_causal"] or query.ndim != 3 or any(one is not None for one in extras):
         return NotImplemented
-    weights = (
-        [kwargs[f"{name}_proj_weight"] for name in "qkv"] if kwargs["use_separate_proj_weight"] else weight.chunk(3)
-    )
+    weights = [kwargs[f"{name}_proj_weight"] for name in "qkv"] if weight is None else weight.chunk(3)
     projected = map(F.linear, (query, key, value), weights, [None] * 3 if bias is None else bias.chunk(3))
     q, k, v = (one.unflatten(2, (n_heads, -1)).permute(1, 2, 0, 3) for one in projected)
     out = F.scaled_dot_product_attention(q, k, v, None, dropout_p * kwargs["training"]).permute(2, 0, 1, 3).flatten(2)

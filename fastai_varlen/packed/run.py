@@ -89,7 +89,7 @@ def groups_of_like_length(lens: Tensor | Ints, call_cost: float) -> list[Ints]:
     "The rows of each group, so that the padded steps plus `call_cost` for each group are fewest."
     return cheapest_groups(as_lens(lens), call_cost)
 
-# %% ../../nbs/packed/run.ipynb #f06d399e
+# %% ../../nbs/packed/run.ipynb #7aea9601
 def _rows_of(field: Any, rows: list[int], bs: int) -> Any:
     "The part of one input that belongs to those items."
     if isinstance(field, PackedTensor):
@@ -129,9 +129,9 @@ def _joined(groups: Sequence[Ints], side: str, out_lens: Callable | None, probe:
         items = [item for part in parts for item in part.unbind(0 if x is None else x.batch_dim)]
         items = [items[at] for at in back]
         return torch.nested.as_nested_tensor(items, layout=torch.jagged) if x is None else _packed(items, *x.axes)
-    if not any(part.ndim for part in parts):  # a mean over items, such as a loss
+    if not any(part.ndim for part in (probe, *parts)):  # a mean over items, such as a loss
         return sum(part * size for part, size in zip(parts, sizes)) / sum(sizes)
-    if len({part.ndim for part in parts}) > 1:  # `squeeze()` takes the batch axis from a group of one
+    if len({part.ndim for part in (probe, *parts)}) > 1:  # `squeeze()` takes the batch axis from a group of one
         parts = tuple(part[None] if size == 1 else part for part, size in zip(parts, sizes))
     along = list(zip(*(part.shape for part in parts)))
     if not (axes := [axis for axis, found in enumerate(along) if list(found) == sizes]):
@@ -164,12 +164,12 @@ def run_in_groups(
 
     outputs = [call(group.tolist()) for group in groups]
     probe, shapes = outputs[0], [one.shape for one in tree_leaves(outputs[0]) if isinstance(one, Tensor)]
-    if len(groups) == bs and any(len(shape) > 2 and shape[:2] == (1, 1) for shape in shapes):
-        with torch.no_grad():  # such as the last state of an RNN: two items show which axis is the batch
+    if len(groups) == bs and any(shape[:1] != (1,) or (len(shape) > 2 and shape[1] == 1) for shape in shapes):
+        with torch.no_grad():  # as for the last state of an RNN, two items show which axis is the batch
             probe = call(groups[0].tolist() * 2)
     return tree_map(partial(_joined, groups, side, out_lens), probe, *outputs)
 
-# %% ../../nbs/packed/run.ipynb #3fe6289d
+# %% ../../nbs/packed/run.ipynb #9f0197c7
 _BATCH_NORM_ITEMS = 8  # The fewest in a padded group
 
 
@@ -243,9 +243,7 @@ class Runner:
 
     def __call__(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "`forward(*args, **kwargs)`. Outputs with a time axis are packed, unless all items have one length."
-        leaves: list = []
-        tensor.map_arguments(leaves.append, (args, kwargs))
-        if not (packed := [one for one in leaves if isinstance(one, PackedTensor)]):
+        if not (packed := [one for one in tensor.leaves_of((args, kwargs)) if isinstance(one, PackedTensor)]):
             return forward(*args, **kwargs)
         if not any(type(x.places.time_size) is TimeSize for x in packed) and not self.alone:
             return _call_padded(forward, (args, kwargs))
@@ -300,10 +298,10 @@ def _call_padded(forward: Callable, fields: Sequence) -> Any:
     args, kwargs = tensor.map_arguments(lambda x: x.padded() if isinstance(x, PackedTensor) else x, fields)
     return forward(*args, **kwargs)
 
-# %% ../../nbs/packed/run.ipynb #4099a993
+# %% ../../nbs/packed/run.ipynb #bc143ca3
 class ByLength(nn.Module):
     """`model`, giving each item of a batch the result that it gets alone, with little or no padding computed.
-    It takes a padded batch and its `lens`, or a `PackedTensor`, and gives outputs with a time axis in the same form."""
+    It takes a `PackedTensor`, or a padded batch and its `lens`, whose outputs it pads in the same way."""
 
     def __init__(
         self,
@@ -345,8 +343,7 @@ class ByLength(nn.Module):
         if isinstance(x, PackedTensor):
             if not takes_lens:
                 return self.runner(self.model, x)
-            dim = x.time_dim - 1
-            return self._with_lens(x.padded(), x.places.lens, dim, "right", by_position, pack=True)
+            return self._with_lens(x.padded(), x.places.lens, x.time_dim - 1, "right", by_position)
         width = x.shape[self.dim + (self.dim >= 0)]
         lengths = np.full(len(x), width) if lens is None else as_lens(lens)
         tensor.check_fit(x, lengths, self.dim)
@@ -360,7 +357,7 @@ class ByLength(nn.Module):
 
         return tree_map(padded, self.runner(self.model, PackedTensor.from_padded(x, lengths, self.dim, side)))
 
-    def _with_lens(self, x: Tensor, lens: Ints, dim: int, side: str, by_position: bool, pack: bool = False) -> Any:
+    def _with_lens(self, x: Tensor, lens: Ints, dim: int, side: str, by_position: bool) -> Any:
         asked, axis = asked_for(self.model), dim + (dim >= 0)
         if side == "left" and (asked == {"lens"} or by_position):
             raise ValueError(
@@ -370,7 +367,7 @@ class ByLength(nn.Module):
 
         def run(fields: Sequence) -> Any:
             part, own = fields
-            width = int(own.max(initial=1)) if len(own) < len(x) or pack else x.shape[axis]
+            width = int(own.max(initial=1)) if len(own) < len(x) else x.shape[axis]
             part = part.narrow(axis, part.shape[axis] - width if side == "left" else 0, width)
             steps, (there,) = torch.arange(width, device=x.device), to_device(x.device, own)
             mask = (steps.flip(0) if side == "left" else steps) < there[:, None]

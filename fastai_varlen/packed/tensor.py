@@ -121,7 +121,7 @@ class Shape(tuple):
     def numel(self) -> Any:
         return math.prod(self)
 
-# %% ../../nbs/packed/tensor.ipynb #a84596f6
+# %% ../../nbs/packed/tensor.ipynb #03d2932a
 def to_device(device: torch.device, *arrays: Ints) -> Sequence[Tensor]:
     "The arrays as tensors on `device`, in one transfer."
     if device.type == "cpu":
@@ -149,7 +149,7 @@ def memory_order(row: Tensor) -> list[int]:
 
 def fill(row: Tensor, axis: int, index: Tensor, value: float) -> Tensor:
     "`index_fill_` with the axes in their order in memory, which is several times as fast."
-    if row.is_contiguous():
+    if row.is_contiguous() or row.numel() < SMALL:
         return row.index_fill_(axis, index, value)
     row.permute(order := memory_order(row)).index_fill_(order.index(axis % len(order)), index, value)
     return row
@@ -163,7 +163,10 @@ def take(row: Tensor, axis: int, index: Tensor) -> Tensor:
     taken = row.permute(order).index_select(order.index(axis), index)
     return taken.permute([order.index(at) for at in range(len(order))])
 
-# %% ../../nbs/packed/tensor.ipynb #4f77a8d1
+# %% ../../nbs/packed/tensor.ipynb #72d15067
+SMALL = 20_000  # For a row of fewer values, the fewest calls are the fastest way
+
+
 class _Linear(torch.autograd.Function):
     "A linear map along one axis, given with its transpose. Autograd's own would scatter, slowly and in any order."
 
@@ -209,9 +212,11 @@ class Move:
         return fill(moved, axis, holes, 0) if size > len(sources) else moved
 
     def __call__(self, row: Tensor, axis: int, back: bool = False) -> Tensor:
+        if row.numel() < SMALL:
+            return self._copy(back, row, axis)
         return linear_map(row, axis, lambda *at: self._copy(back, *at), lambda *at: self._copy(not back, *at))
 
-# %% ../../nbs/packed/tensor.ipynb #397d5b2e
+# %% ../../nbs/packed/tensor.ipynb #4334f534
 Indices = namedtuple("Indices", "places gaps items starts offsets lens")
 _SUMMED_AT_ONCE = 1024  # Longer items are summed in two stages, to keep their rounding error small
 
@@ -230,6 +235,9 @@ class Layout:
         "The layout of a new batch, with no gaps."
         ends = lens.cumsum()
         return cls(lens, ends - lens, int(ends[-1]), WeakValueDictionary())
+
+    def __reduce__(self) -> tuple:
+        return Layout.of, (self.lens,)  # a pickled row has no gaps
 
     def derive(self, lens: Ints, starts: Ints, size: int) -> Layout:
         return self.known.get((lens.tobytes(), starts.tobytes(), size)) or Layout(lens, starts, size, self.known)
@@ -252,6 +260,10 @@ class Layout:
     def room(self) -> Ints:
         "The gap after each item."
         return np.concatenate([self.starts[1:], [self.size]]) - self.starts - self.lens
+
+    @cached_property
+    def least_room(self) -> int:
+        return int(self.room.min()) if self.size > self.n_real else 0
 
     @cached_property
     def places(self) -> Ints:
@@ -287,7 +299,7 @@ class Layout:
         "Each item's value at all of its places: the transpose of `sums`."
         return take(values, axis, self.on(values.device).items)
 
-# %% ../../nbs/packed/tensor.ipynb #42673d62
+# %% ../../nbs/packed/tensor.ipynb #68144da4
 @dataclass
 class Views:
     "Tensors that would share their memory in torch."
@@ -308,7 +320,7 @@ class Uneven(Tensor):
 
     @staticmethod
     def __new__(cls: type, data: Any, *args: Any) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, (0,))  # type: ignore[arg-type]
+        self: Any = Tensor._make_wrapper_subclass(cls, (0,))  # type: ignore[arg-type]
         self._data, self._views = data, None
         return self
 
@@ -390,7 +402,7 @@ class PerItem(Uneven):
     def __reduce_ex__(self, protocol: Any) -> tuple:
         return PerItem, ([item.detach() for item in self._data], self.batch_dim)
 
-# %% ../../nbs/packed/tensor.ipynb #80c51ae6
+# %% ../../nbs/packed/tensor.ipynb #4ff8697a
 RULES: dict[Callable, list[Callable]] = defaultdict(list)
 
 
@@ -417,11 +429,7 @@ def _cells(lens: Ints, width: int, side: str, device: torch.device) -> tuple[Ten
     columns = ranges(width - lens if side == "left" else 0 * lens, lens)
     return tuple(to_device(device, np.repeat(np.arange(len(lens)), lens), columns))
 
-
-def _unpickle(row: Tensor, lens: Ints, batch_dim: int, time_dim: int) -> PackedTensor:
-    return PackedTensor(row, Layout.of(lens), batch_dim, time_dim)
-
-# %% ../../nbs/packed/tensor.ipynb #6c99ee44
+# %% ../../nbs/packed/tensor.ipynb #05673040
 class PackedTensor(Uneven):
     """A batch of items of different lengths, with no padding. Any torch model can take it, and gives each item the
     result that it gets alone. Only BatchNorm in training sees the whole batch."""
@@ -475,9 +483,7 @@ class PackedTensor(Uneven):
         return cls.from_steps(steps[_cells(lens, steps.shape[1], side, x.device)], lens, dim)
 
     @staticmethod
-    def rule(
-        *funcs: Callable,  # Such as `torch.cumsum` and `torch.Tensor.cumsum`
-    ) -> Callable[[Callable], Callable]:
+    def rule(*funcs: Callable) -> Callable[[Callable], Callable]:
         """Register `rule(func, *args, **kwargs)` to run `funcs` on all items at once. It is passed over if it does not
         take the arguments or returns `NotImplemented`. The latest rule is tried first."""
 
@@ -509,9 +515,8 @@ class PackedTensor(Uneven):
         old = self.places
         if places is old or places.size == places.n_real == old.size:
             return self.row
-        return old.once(places.key, lambda: Move(old.places, places.places, old.size, places.size))(
-            self.row, self.time_dim
-        )
+        move = old.once(places.key, lambda: Move(old.places, places.places, old.size, places.size))
+        return move(self.row, self.time_dim)
 
     def _compact(self) -> PackedTensor:
         "The same with no gaps."
@@ -531,11 +536,8 @@ class PackedTensor(Uneven):
         "The real steps as `(steps, ...)`, one item after another."
         return self._compact().row.movedim(self.axes, (0, 1)).squeeze(0)
 
-    def with_steps(
-        self,
-        values: Tensor,  # `(steps, ...)`, as from `steps`
-    ) -> PackedTensor:
-        "The same items with other values. If the number of axes differs, the result is `(bs, time, ...)`."
+    def with_steps(self, values: Tensor) -> PackedTensor:
+        "The same items with other `values`, laid out as by `steps`. With more or fewer axes it is `(bs, time, ...)`."
         if len(values) != self.places.n_real:
             raise ValueError(f"The batch has {self.places.n_real} steps, but `values` has {len(values)}.")
         axes = self.axes if values.ndim + 1 == self.ndim else (0, 1)
@@ -543,16 +545,11 @@ class PackedTensor(Uneven):
 
     def positions(self) -> PackedTensor:
         "The position of each step in its item, as `(bs, time)`."
-        places = self.places
-        return PackedTensor(
-            to_device(self.device, ranges(0 * places.lens, places.lens + places.room))[0][None], places, 0, 1
-        )
+        (row,) = to_device(self.device, ranges(0 * self.places.lens, self.places.lens + self.places.room))
+        return PackedTensor(row[None], self.places, 0, 1)
 
-    def select_items(
-        self,
-        rows: Tensor | ArrayLike,  # Positions in the batch
-    ) -> PackedTensor:
-        "A batch of those items."
+    def select_items(self, rows: Tensor | ArrayLike) -> PackedTensor:
+        "A batch of the items at the positions `rows`."
         rows = np.asarray(rows.cpu() if isinstance(rows, Tensor) else rows)
         lens = _checked_lens(self.places.lens[rows])
         (index,) = to_device(self.device, ranges(self.places.starts[rows], lens))
@@ -575,7 +572,7 @@ class PackedTensor(Uneven):
         return out
 
     def __reduce_ex__(self, protocol: Any) -> tuple:
-        return _unpickle, (self._compact().row.detach(), self.places.lens, *self.axes)
+        return PackedTensor, (self._compact().row.detach(), self.places, *self.axes)
 
 # %% ../../nbs/packed/tensor.ipynb #bbbaed81
 def check_fit(x: Tensor, lens: Ints, dim: int) -> None:
@@ -586,7 +583,7 @@ def check_fit(x: Tensor, lens: Ints, dim: int) -> None:
             f"{tuple(x.shape)} with `dim={dim}`. For `(bs, time, features)`, pass `dim=0`."
         )
 
-# %% ../../nbs/packed/tensor.ipynb #4323edad
+# %% ../../nbs/packed/tensor.ipynb #a36b969a
 BROADCASTING: set[Callable] = set()  # Their operands' axes are matched from the right
 # These would run on each item without an error, and not do what they do on a batch
 _NOT_BY_ITEM = {"batch_norm", "native_batch_norm", "masked_scatter", "put", "take", "as_strided"}
@@ -604,7 +601,12 @@ def map_arguments(change: Callable, value: Any) -> Any:
     return change(value)
 
 
-def _batch_axis(func: Callable, operand: Tensor, lead: Uneven) -> int | None:
+def leaves_of(value: Any) -> list:
+    map_arguments((found := list[Any]()).append, value)
+    return found
+
+
+def _batch_axis(func: Callable, operand: Tensor, lead: Any) -> int | None:
     "The axis of `operand` that broadcasting matches with the batch axis of `lead`."
     axis = lead.batch_dim - lead.ndim + operand.ndim
     fits = func in BROADCASTING and axis >= 0 and (operand.shape[axis] == lead.shape[lead.batch_dim]) is True
@@ -639,10 +641,9 @@ def _joined(name: str, bs: int, probe: Any, *parts: Any) -> Any:
 
 def each_item(func: Callable, args: tuple, kwargs: dict, call: Callable | None = None) -> Any:
     "The result of `func`, or of `call` in its place, from one call for each item."
-    name, call, found = name_of(func), call or func, []
+    name, call, found = name_of(func), call or func, leaves_of((args, kwargs))
     if name.strip("_") in _NOT_BY_ITEM or name in _NOT_BY_ITEM or kwargs.get("out") is not None:
         refuse(f"`{name}` has no meaning item by item")
-    map_arguments(found.append, (args, kwargs))
     tensors = {id(one): one for one in found if isinstance(one, Tensor)}
     items = {key: one.per_item() for key, one in tensors.items() if isinstance(one, Uneven)}
     tables = list(items.values())
@@ -683,17 +684,11 @@ def each_item(func: Callable, args: tuple, kwargs: dict, call: Callable | None =
     except (RuntimeError, IndexError, ValueError) as error:
         refuse(f"`{name}` does not run item by item ({error})")
 
-# %% ../../nbs/packed/tensor.ipynb #6d738425
+# %% ../../nbs/packed/tensor.ipynb #afa136af
 _VIEWS = """__getitem__ broadcast_to chunk contiguous data detach diagonal dsplit expand hsplit imag flatten mT moveaxis
 movedim narrow permute ravel real reshape reshape_as select split split_with_sizes squeeze swapaxes swapdims t T
 tensor_split transpose unbind unflatten unfold unsqueeze view view_as view_as_complex view_as_real expand_as"""
-_TAKING_SIZES: set[Callable] = set()
-
-
-def taking_sizes(rule: Callable) -> Callable:
-    "Mark a rule whose arguments may hold a `TimeSize` or a `PerItem`."
-    _TAKING_SIZES.add(rule)
-    return rule
+TAKING_SIZES: set[Callable] = set()  # The rules whose arguments may hold a `TimeSize` or a `PerItem`
 
 
 def name_of(func: Callable) -> str:
@@ -724,7 +719,7 @@ def _compute(func: Callable, args: tuple, kwargs: dict) -> Any:
         current_trace.get(Trace()).asked_size = False
     for rule in RULES.get(func, ()):
         try:
-            if (not sized or rule in _TAKING_SIZES) and (out := rule(func, *args, **kwargs)) is not NotImplemented:
+            if (not sized or rule in TAKING_SIZES) and (out := rule(func, *args, **kwargs)) is not NotImplemented:
                 return out
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # else the rule does not take these arguments
@@ -744,11 +739,10 @@ def _write(func: Callable, args: tuple, kwargs: dict) -> Tensor:
         func(item := item.clone(), *rest, **named)
         return item
 
-    pure = getattr(Tensor, name.replace("__i", "__") if "__" in name else name[:-1], None) or getattr(
-        F, name[:-1], None
-    )
+    pure_name = name.replace("__i", "__") if "__" in name else name[:-1]
+    pure = getattr(Tensor, pure_name, None) or getattr(F, pure_name, None)
     if "inplace" in kwargs:
-        result = _compute(func, args, kwargs | {"inplace": False})
+        result: Any = _compute(func, args, kwargs | {"inplace": False})
     elif pure and pure in RULES:
         result = pure(*args, **kwargs)
     else:
@@ -760,9 +754,8 @@ def _write(func: Callable, args: tuple, kwargs: dict) -> Tensor:
     if type(result) is not type(x):
         refuse(f"`{name}` changes a shape in place")
     result = result if result.dtype == x.dtype else result.to(x.dtype)
-    x._data, x.batch_dim = result._data, result.batch_dim
-    if isinstance(x, PackedTensor):
-        x.places, x.time_dim = result.places, result.time_dim
+    for slot in ("_data", "batch_dim", *type(x).__slots__):
+        setattr(x, slot, getattr(result, slot))
     if x._views:
         x._writes = x._views.writes = x._writes + 1
     return x

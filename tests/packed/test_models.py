@@ -93,8 +93,10 @@ def random_model(rng):
     return Op(run, nn.Conv1d(4, n, 1), *(make(rng, n) for _, make in blocks))
 
 
-@pytest.mark.parametrize("seed", range(80))
-def test_a_random_model_gives_each_item_its_own_outputs_and_gradients(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_a_random_model_gives_each_item_its_own_outputs_and_gradients(seed, monkeypatch):
+    if seed % 3:  # as for large rows
+        monkeypatch.setattr("fastai_varlen.packed.tensor.SMALL", 0)
     rng = random.Random(seed)
     torch.manual_seed(seed)
     check(random_model(rng), [rng.choice([1, 2, rng.randint(3, 40)]) for _ in range(rng.randint(1, 4))] + [17])

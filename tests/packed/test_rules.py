@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from fastai_varlen.packed.run import Runner
 from fastai_varlen.packed.tensor import PackedTensor
@@ -156,14 +157,24 @@ RULED = {
     "sums": op(lambda m, x: (x.sum(-1), x.mean((1, 2), True), x.mT.mean(1), x.sum(1), x.cumsum(-1), x.cumsum(1))),
     "spread": op(lambda m, x: (x.std(-1), x.var((1, 2), unbiased=False), *torch.std_mean(x, 2, correction=2))),
     "extremes": op(lambda m, x: (*x.max(-1), *x.min(2, True), x.amin((1, 2)), x.argmax(-1), x.max(1).values)),
+    "checkpoint": op(
+        lambda m, x, net: checkpoint(net, x, use_reentrant=False), lambda: wide(nn.Conv1d(16, 2, 7, 2, 3))
+    ),
     "softmax": op(lambda m, x: (x.softmax(-1), F.log_softmax(x, 2), F.softmax(x, dim=1), F.normalize(x, dim=1))),
     "sizes that cancel": op(lambda m, x: F.pad(x, (0, x.shape[-1] + 2 - x.size(2))) if x.shape[-1] > 2 else None),
 }
 
 
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """Large rows take other ways than small ones."""
+    if request.param == "large":
+        monkeypatch.setattr("fastai_varlen.packed.tensor.SMALL", 0)
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("name", RULED)
-def test_a_rule_gives_what_each_item_gets_alone(name):
+def test_a_rule_gives_what_each_item_gets_alone(name, any_size):
     torch.manual_seed(0)
     runner = check(RULED[name]())
     assert runner.level == 1, (runner.reason, runner.without_rule)
@@ -217,6 +228,12 @@ class Double(torch.autograd.Function):
         return 3 * grad
 
 
+class Reverse(Double):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+
 def through_a_view(m, x):
     x[..., 1:].mul_(2)
     return x
@@ -261,6 +278,7 @@ IN_GROUPS = {
     "batch axis in doubt": op(lambda m, x: torch.einsum("bct,cb->bt", x, x.mean(-1).T)),
     "batch size in a statistic": op(lambda m, x: x / torch.arange(x.size(2)).double().repeat(len(x), 1, 1).std()),
     "custom function": op(lambda m, x: Double.apply(x)),
+    "reversed gradient": op(lambda m, x: Reverse.apply(x)),
     "write through a view": op(through_a_view),
     "write through a step": op(through_a_step),
     "write after a step": op(after_a_step),
@@ -279,7 +297,7 @@ def test_the_rest_runs_on_items_of_equal_length(name, lens):
 
 @pytest.mark.parametrize("affine", [True, False])
 @pytest.mark.parametrize("bands", [(), (3,)])
-def test_batch_norm_trains_on_the_real_steps_of_the_whole_batch(bands, affine):
+def test_batch_norm_trains_on_the_real_steps_of_the_whole_batch(bands, affine, any_size):
     torch.manual_seed(0)
     conv = (nn.Conv2d if bands else nn.Conv1d)(4, 4, 3, padding=1).double()
     norm = (nn.BatchNorm2d if bands else nn.BatchNorm1d)(4, affine=affine).double()
