@@ -122,8 +122,9 @@ def channel_offsets(items: Sequence[NDArray], dim: Dim, names: Names | None = No
             )
     return tuple(offsets.tolist()) if offsets.any() else None
 
-# %% ../../nbs/datablock/blocks.ipynb #8b89e205
+# %% ../../nbs/datablock/blocks.ipynb #27bbd170
 Item: TypeAlias = ArrayLike | Tensor | pd.DataFrame | pd.Series
+_TABLES = (pd.DataFrame, pd.Series)
 
 
 def _are_positions(names: Sequence[Hashable]) -> bool:
@@ -177,7 +178,7 @@ def index_times(x: Item) -> pd.Index | None:
 
 def item_array(x: Item, dim: Dim, channels: Names | None) -> Any:
     "An item as an array with time on `dim`, or as a tensor if NumPy cannot hold it. It may share memory with `x`."
-    if not isinstance(x, pd.DataFrame | pd.Series) or not isinstance(x := unnested(x), pd.DataFrame | pd.Series):
+    if not isinstance(x, _TABLES) or not isinstance(x := unnested(x), _TABLES):
         return as_array(x)
     frame = x.to_frame() if x.ndim == 1 else in_column_order(x, channels)
     if (values := frame.to_numpy()).dtype.kind not in "biufc":
@@ -202,7 +203,7 @@ def pad_on_axis(pad: Shaper | None, dim: Dim | None) -> Shaper:
     pad.dim = as_dim(dim)
     return pad
 
-# %% ../../nbs/datablock/blocks.ipynb #257afd7a
+# %% ../../nbs/datablock/blocks.ipynb #48e17645
 class ToSeq(SeqSource):
     "Turn an array, a tensor, a list or a table into a `TensorSeq`. It carries the settings of its `SeqBlock`."
 
@@ -273,8 +274,7 @@ class ToSeq(SeqSource):
         return array if self.schema is None else self.schema.reshape(array)
 
     def fill(self, x: NDArray, times: pd.Index | None = None) -> NDArray:
-        elapsed = None if times is None else time_values(times)
-        return fill_missing(x, self.nan, self.dim, means=self.means, times=elapsed)
+        return fill_missing(x, self.nan, self.dim, self.means, None if times is None else time_values(times))
 
     def __call__(self, x: Item, split_idx: int | None = None) -> Tensor:
         # Always a copy: an item transform that works in place must not reach the user's data
@@ -369,7 +369,7 @@ class StepTimes:
             found[rows] = last + stride * int(count)
         return pd.Index(found)
 
-# %% ../../nbs/datablock/blocks.ipynb #b4585cd8
+# %% ../../nbs/datablock/blocks.ipynb #79331710
 @dataclass
 class Inputs:
     "Whole items with their gaps still in them, and what is known about them."
@@ -391,7 +391,7 @@ class Inputs:
             return cls(xs, is_stored=True)
         channels, dim, arrays = shared_columns(xs := list(map(unnested, xs))), source.dim, list[Any](xs)
         for idx, x in enumerate(xs):
-            if source.schema is not None or isinstance(x, pd.DataFrame | pd.Series) or not copy:
+            if source.schema is not None or isinstance(x, _TABLES) or not (copy or isinstance(x, np.ndarray)):
                 with DrawScope(0, 0, idx):
                     arrays[idx] = source.read(x, channels)
         indexes = takewhile(lambda index: index is not None, map(index_times, xs))

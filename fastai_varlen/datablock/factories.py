@@ -48,7 +48,7 @@ from ..tfms.pad import Shaper
 # %% auto #0
 __all__ = ['SeqDataLoaders']
 
-# %% ../../nbs/datablock/factories.ipynb #e03a8ef0
+# %% ../../nbs/datablock/factories.ipynb #35f64094
 def _boxed(values: Iterable) -> NDArray:
     return np.fromiter(values, object)
 
@@ -78,7 +78,7 @@ def _as_items(xs: Any, dim: Any, nan: str | float, target: str | None = None) ->
             raise ValueError("`xs` has a row for each step, with ids in its index. Pass it to `from_df`.")
         values = xs.to_numpy() if is_numeric else None
         return [row for _, row in xs.iterrows()] if values is None or values.dtype == object else list(values)
-    return xs if isinstance(xs, Sequences) else list(map(from_arrow, xs))
+    return xs if isinstance(xs, Sequences) else [x if type(x) is np.ndarray else from_arrow(x) for x in xs]
 
 
 def _refuse_bare_trace(xs: Any, ys: Any) -> None:

@@ -62,16 +62,9 @@ def _refuse_gaps(x: NDArray, nan: str, dim: Dim) -> NoReturn:
         raise ValueError(f'{found} The NaN are all at its end. If they are padding, pass `nan="trim"`. If not, {ways}')
     raise ValueError(f"{found} Mend the data, or {ways}")
 
-# %% ../../nbs/items/missing.ipynb #b8302507
-def fill_missing(
-    x: NDArray,  # One item, which is left unchanged
-    nan: str | float = "raise",  # A way from the table
-    dim: Any = -1,  # The time axis
-    *,
-    means: NDArray | None = None,  # Of each channel in the training set
-    times: NDArray | None = None,  # Of the steps, as numbers, for `"linear"`; `None` spaces them evenly
-) -> NDArray:
-    "`x` without NaN or infinite values."
+# %% ../../nbs/items/missing.ipynb #6be30af0
+def fill_missing(x: NDArray, nan: Any = "raise", dim: Any = -1, means: Any = None, times: Any = None) -> NDArray:
+    "One item without NaN or infinite values, given each channel's training `means`, and the `times` of its steps."
     if nan == "trim" and not isinstance(dim, tuple):
         x = take_steps(x, dim % x.ndim, slice(trimmed_len(x, dim)))
     if nan == "keep" or x.dtype.kind not in "fc" or (known := np.isfinite(x)).all():
@@ -80,11 +73,10 @@ def fill_missing(
         _refuse_gaps(x, nan, dim)
     if not isinstance(nan, str):
         return np.where(known, x, nan).astype(x.dtype)
-    filled = x.copy()
-    channels = np.moveaxis(filled, dim[-1] if isinstance(dim, tuple) else dim, -1)
-    known_means = means is not None and means.shape == channels.shape[:-1]
+    channels = np.moveaxis(filled := x.copy(), dim[-1] if isinstance(dim, tuple) else dim, -1)
+    has_means = means is not None and means.shape == channels.shape[:-1]
     for at in np.ndindex(channels.shape[:-1]):
-        channel, mean = channels[at], means[at] if means is not None and known_means else np.nan
+        channel, mean = channels[at], means[at] if has_means else np.nan
         if nan == "carry" or not np.isfinite(channel).any():
             channel[0] = channel[0] if np.isfinite(channel[0]) else mean
         gaps, steps = np.flatnonzero(~np.isfinite(channel)), np.flatnonzero(np.isfinite(channel))
@@ -99,7 +91,7 @@ def fill_missing(
             channel[gaps] = channel[steps].mean()
     return filled
 
-# %% ../../nbs/items/missing.ipynb #8c1772e1
+# %% ../../nbs/items/missing.ipynb #6437660b
 def keeps_nan(dl: Any, field: int) -> bool:
     'Did the user choose `nan="keep"` for that field?'
     sources = [source_of(one) for one in field_lists(getattr(dl, "dataset", None))]
@@ -109,8 +101,7 @@ def keeps_nan(dl: Any, field: int) -> bool:
 def check_finite(batch: Padded, describe: Callable[[int], str]) -> None:
     "Raise if a real step is NaN or infinite. `SeqBlock` does so earlier, but plain datasets have no block."
     bad = (~plain(batch.data).isfinite() & batch.data_mask).flatten(1).any(1)
-    if bad.any():
+    for row in bad.nonzero().flatten().tolist():
         raise ValueError(
-            f"There is a NaN or an infinite value in {describe(int(bad.nonzero()[0]))}. Mend the data, or choose a "
-            'way to fill gaps, as with `SeqBlock(nan="linear")` or `fill_missing`.'
+            f"There is a NaN or an infinite value in {describe(row)}. Mend it, or use `SeqBlock(nan=...)`."
         )
