@@ -94,7 +94,7 @@ def trained(source):
         "preds": preds,
         "scores": learn.final_record[1:],
     }
-    own_loop = learn.dls.train.new(n_batches=None, epoch=0)
+    own_loop = learn.dls.train.view(learner=False, lens=True).new(n_batches=None, epoch=0)
     return result | {"alone": learn.get_preds()[0], "loop": [int(row[0]) for x, _ in own_loop for row in x.unpad()]}
 
 

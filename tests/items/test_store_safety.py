@@ -49,7 +49,7 @@ def test_the_same_items_written_again_still_open_and_a_missing_store_is_named():
     Ragged.write(ITEMS, "store", overwrite=True)
     assert as_lists(pickle.loads(pickled)) == as_lists(ITEMS[1:])
     shutil.rmtree("store")
-    with pytest.raises(FileNotFoundError, match="Put the store back"):
+    with pytest.raises(FileNotFoundError, match="put it back"):
         pickle.loads(pickled)
 
 

@@ -87,7 +87,7 @@ def test_min_bs_lets_batch_norm_train_under_a_budget():
 
     def fit(**kwargs):
         dls = SeqDataLoaders.from_arrays(xs, list("ab" * 11)[:21], splits=(range(19), [19, 20]), budget=100, **kwargs)
-        seq_learner(dls, torch.nn.Sequential(*layers)).fit(2)
+        seq_learner(dls, torch.nn.Sequential(*layers), pack=False).fit(2)
 
     with pytest.raises(ValueError, match="more than 1 value"):
         fit()

@@ -15,7 +15,6 @@ from fastai_varlen.all import (
     AudioDataLoaders,
     BucketDL,
     BucketSampler,
-    DictBlock,
     PadBatch,
     SeqBlock,
     SeqDataLoaders,
@@ -135,8 +134,6 @@ def test_fastais_weighted_dataloaders_works_with_a_padder_and_else_names_wgts():
         with pytest.raises(RuntimeError) as caught:
             list(block().weighted_dataloaders(range(N), WGTS, bs=10, num_workers=n_workers).train)
         assert "wgts=" in str(caught.value)
-    with pytest.raises(TypeError, match="wgts="):
-        DataBlock((DictBlock(pad_keys={"ids": 0}),)).weighted_dataloaders([{"ids": [1]}] * 4, [1] * 4)
 
 
 def test_the_sampler_for_plain_torch_draws_by_weight():

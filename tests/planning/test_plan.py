@@ -72,9 +72,10 @@ def test_a_cost_function_bounds_attention():
     assert plan.sizes.max() > 4 * plan.sizes.min()
 
 
-def test_bs_beside_a_budget_warns_and_drop_last_drops_nothing():
-    with pytest.warns(UserWarning, match="max_bs=4"):
-        assert len(plan_batches([3] * 11, 4, budget=9, drop_last=True, shuffle=True).flat()) == 11
+def test_bs_beside_a_budget_is_refused_and_drop_last_drops_nothing():
+    with pytest.raises(ValueError, match="max_bs=4"):
+        plan_batches([3] * 11, 4, budget=9)
+    assert len(plan_batches([3] * 11, max_bs=4, budget=9, drop_last=True, shuffle=True).flat()) == 11
 
 
 def test_batch_mates_change_with_the_epoch_and_repeat_with_the_seed():
