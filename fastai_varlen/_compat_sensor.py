@@ -18,7 +18,7 @@ from .datablock.long_tables import TableReader, TimeAxis
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_sensor.ipynb #a2a03405
+# %% ../nbs/compat_sensor.ipynb #41e3cc1a
 Getters = LongTable = TableChannels = TimeGrid = Stored
 
 
@@ -38,7 +38,7 @@ def _stored_table(table: dict[str, Any]) -> TableReader:
     extras, ids = vars(table["extras"]) if table.get("extras") else {}, table["id_col"]
     ids = tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,)
     encoders = [ColumnEncoder(one.name, one.labels, np.zeros(0, "f"), False) for one in extras.get("categories", ())]
-    same = {name: table[name] for name in ("time_col", "y_col", "per_step", "static_cols") if name in table}
+    same: dict = {name: table[name] for name in ("time_col", "y_col", "per_step", "static_cols") if name in table}
     same |= {name: extras.get(name, False) for name in ("time_delta", "missing_flags")}
     axis = _stored_time_axis(extras.get("grid"))
     return TableReader(ids, value_cols=tuple(table["value_cols"]), categories=tuple(encoders), axis=axis, **same)
