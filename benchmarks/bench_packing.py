@@ -19,11 +19,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from benchmarks.data import asterisk_folder
 from benchmarks.harness import Table, alternate
-from fastai_varlen.all import SeqDataLoaders, batch_report, seq_learner
+from fastai_varlen.all import SeqDataLoaders, seq_learner
 from fastai_varlen.demo import folder_data
-from fastai_varlen.nn.models import default_call_cost
 
-BS, SHORTENING, N_SHORTENED = 32, 4, 1600
+BS = 32
 
 
 class PlainCNN(nn.Module):
@@ -62,15 +61,11 @@ class TrainOnly(Callback):
         raise CancelValidException
 
 
-def learner(xs: Sequence, ys: Sequence, model: object = None, mix: float | None = None, **kwargs: object) -> Learner:
+def learner(xs: Sequence, ys: Sequence, **kwargs: object) -> Learner:
     set_seed(0)
-    dls = SeqDataLoaders.from_arrays(xs, ys, bs=BS, mix=mix, seed=0)
-    learn = seq_learner(dls, model, cbs=TrainOnly(), **kwargs)
+    dls = SeqDataLoaders.from_arrays(xs, ys, bs=BS, seed=0)
+    learn = seq_learner(dls, cbs=TrainOnly(), **kwargs)
     return learn.remove_cb(learn.progress)
-
-
-def epochs(learners: dict[str, Learner]) -> dict[str, Callable[[], None]]:
-    return {name: partial(learn.fit, 1) for name, learn in learners.items()}
 
 
 def cnn(xs: Sequence, ys: Sequence) -> Table:
@@ -84,7 +79,8 @@ def cnn(xs: Sequence, ys: Sequence) -> Table:
         "Plain PyTorch, on `SortedDL`'s batches": plain_epoch(items, sorted_dl.get_idxs),
         "Plain PyTorch, on random batches": plain_epoch(items, partial(np.random.permutation, len(items))),
     }
-    seconds = alternate(epochs(ours) | plain, rounds=3, warm_up=False)
+    seconds = alternate({name: partial(learn.fit, 1) for name, learn in ours.items()}, rounds=3, warm_up=False)
+    seconds |= alternate(plain, rounds=1, warm_up=False)
     best = seconds["Packed, the default"]
     rows = [
         {"Batches": name, "Seconds": f"{took:.1f}", "Times packed": f"{took / best:.1f}×"}
@@ -92,60 +88,13 @@ def cnn(xs: Sequence, ys: Sequence) -> Table:
     ]
     method = (
         f"An epoch over the {len(items):,} training prompts as 40 mel bands, at `bs=32` on one thread, without "
-        "validation: the median of three, taken in turns. Ours go through `from_arrays`, `seq_learner` and `fit`. The "
-        "plain rows are the same network with masks, in a bare loop with `pad_sequence` and AdamW."
+        "validation: the median of three for ours, and one for the others. Ours go through `from_arrays`, "
+        "`seq_learner` and `fit`. The plain rows are the same network with masks, in a bare loop with `pad_sequence` "
+        "and AdamW."
     )
     return Table("The default CNN on the Asterisk prompts", method, rows)
 
 
-def other_models(xs: Sequence, ys: Sequence) -> Table:
-    rows = []
-    for model in ("rnn", "transformer"):
-        ways = {"Packed": {}, "Bucketed": {"pack": False}, "Random, padded": {"pack": False, "mix": 1}}
-        learners = {name: learner(xs, ys, model, **settings) for name, settings in ways.items()}
-        seconds = alternate(epochs(learners), rounds=3, warm_up=False)
-        times = {name: f"{took:.1f} s, {took / seconds['Packed']:.1f}×" for name, took in seconds.items()}
-        rows.append(
-            {"Model": f'`"{model}"`', "Waste, packed": f"{batch_report(learners['Packed']).stats.waste:.0%}"} | times
-        )
-    method = (
-        f"As above, on {len(xs):,} prompts shortened to one frame in {SHORTENING}, since the padded transformer takes "
-        "minutes for an epoch of the whole ones. The waste is that of the recurrence or the attention."
-    )
-    return Table("The RNN and the transformer", method, rows)
-
-
-def worst_cases() -> Table:
-    rng, rows = np.random.default_rng(0), []
-    for low, high in ((8, 8), (50, 50), (4, 16), (30, 50)):
-        xs = [rng.normal(size=(3, n)).astype("f4") for n in rng.integers(low, high + 1, 400)]
-        rows.append({"Steps": f"{low} to {high}" if low < high else f"{low}"})
-        for model in ("cnn", "rnn", "transformer"):
-            ways = {
-                "packed": learner(xs, [0, 1] * 200, model),
-                "padded": learner(xs, [0, 1] * 200, model, 1, pack=False),
-            }
-            seconds = alternate(epochs(ways), rounds=15)
-            rows[-1][f'`"{model}"`'] = f"{seconds['packed'] / seconds['padded']:.2f}×"
-    method = (
-        "The time of the default over that of `pack=False`, on the same random batches of 32 items with 3 channels."
-    )
-    return Table("Where there is little to gain", method, rows)
-
-
-def call_costs(xs: Sequence, ys: Sequence) -> Table:
-    default = default_call_cost(PlainCNN(40, 5))
-    ways = {f"{cost:,}": {"pack": True, "call_cost": cost} for cost in (30, 100, 1000, 3000)}
-    ways |= {f"The default, {default:.0f} here": {"pack": True}, "Not packed": {"mix": 1}}
-    seconds = alternate(epochs({name: learner(xs, ys, PlainCNN(40, 5), **ways[name]) for name in ways}), rounds=3)
-    rows = [{"`call_cost`": name, "Seconds": f"{took:.2f}"} for name, took in seconds.items()]
-    method = "The plain network as a model of one's own, with `pack=True`, for an epoch of the shortened prompts."
-    return Table("Regrouping any model", method, rows)
-
-
 def run() -> list[Table]:
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        xs, ys = folder_data(asterisk_folder())
-        some = np.random.default_rng(0).permutation(len(xs))[:N_SHORTENED].tolist()
-        short = [np.asarray(xs[idx])[0, :, ::SHORTENING] for idx in some], [ys[idx] for idx in some]
-        return [cnn(xs, ys), other_models(*short), worst_cases(), call_costs(*short)]
+        return [cnn(*folder_data(asterisk_folder()))]

@@ -1,4 +1,4 @@
-"""Input past a stated limit is refused before its memory is asked for. `bench_limits` measures the same inputs."""
+"""Input past a stated limit is refused before its memory is asked for."""
 
 import numpy as np
 import pytest
@@ -79,8 +79,7 @@ def test_a_stray_id_does_not_size_a_model(largest):
         learner(1, largest)
 
 
-@pytest.mark.parametrize("per_step", [False, True])
-@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("per_step, side", [(False, "right"), (True, "left")])
 def test_interpretation_keeps_to_the_budget(per_step, side):
     xs = [np.random.default_rng(n).normal(size=n) for n in [9, 8, 200, 5, 150, 7, 30]]
     ys = [x > 0 for x in xs] if per_step else list("abababa")
@@ -89,7 +88,7 @@ def test_interpretation_keeps_to_the_budget(per_step, side):
     )
     learn, sizes = quiet(varlen.seq_learner(dls, config={"channels": (4,)})), []
     interp, preds = Interpretation.from_learner(learn), learn.get_preds()[0]
-    learn.model.stem.register_forward_pre_hook(lambda _, args: sizes.append(args[0].numel()))
+    learn.model.stem.register_forward_pre_hook(lambda _, args: sizes.append(sum(map(torch.numel, args[0]))))
     interp.plot_top_losses(5)
     assert len(sizes) > 1 and max(sizes) <= 200
     for idx, row in zip([1, 0, 2], interp[[1, 0, 2]][1]):

@@ -211,7 +211,7 @@ class TargetScale(Part, kind="target scale"):
     def forward(self, x: Tensor, loss_degree: int = 0) -> Tensor:
         return in_units(x, self.mean, self.std, loss_degree if self.training else 0)
 
-# %% ../../nbs/nn/models.ipynb #a4f45852
+# %% ../../nbs/nn/models.ipynb #de4dd5c2
 class ScaledModel(nn.Module):
     "`model`, whose standardised outputs are turned into the target's units."
 
@@ -236,8 +236,9 @@ class ScaledModel(nn.Module):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         state, prefix, *_ = args
-        if f"{prefix}target_scale.mean" not in state:
-            bare = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
+        own = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+        if {key.partition(".")[0] for key in own} - {"model"} != {"target_scale"}:
+            bare = {key: state.pop(prefix + key) for key in own}
             state |= {f"{prefix}model.{key}": value for key, value in bare.items()}
             state[f"{prefix}target_scale.mean"] = torch.zeros_like(self.target_scale.mean)
             state[f"{prefix}target_scale.std"] = torch.ones_like(self.target_scale.std)

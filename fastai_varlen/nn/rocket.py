@@ -26,10 +26,11 @@ from ..packed.tensor import PackedTensor
 # %% auto #0
 __all__ = ['SeqRocket']
 
-# %% ../../nbs/nn/rocket.ipynb #150dbda6
+# %% ../../nbs/nn/rocket.ipynb #6d4fa922
 N_TAPS, N_KERNELS, MAX_DILATIONS, MAX_CHANNELS = 9, 84, 32, 9
 _HEAVY_TAPS = np.array([*combinations(range(N_TAPS), 3)])  # Of each kernel
 _GOLDEN = (1 + math.sqrt(5)) / 2
+_N_FOR_BIASES = 256  # Steps of an item, spread evenly, whose outputs give the quantiles
 _LEVELS, _MAX_LEVEL = 256, 2047  # Units in a typical output, and in the largest difference
 
 
@@ -47,7 +48,7 @@ def _channel_sets(n_channels: int, n_dilations: int) -> Tensor:
     chosen = torch.rand(*shape, n_channels).topk(slots).indices
     return torch.where(torch.arange(slots) < sizes, chosen, n_channels).mT.contiguous()
 
-# %% ../../nbs/nn/rocket.ipynb #e1a92ee0
+# %% ../../nbs/nn/rocket.ipynb #7402f32f
 class RocketKernels(Part, kind="rocket kernels"):
     "From `(bs, channels, time)`, padded on the right, to `(bs, n_out)` shares. Call `fit` first."
 
@@ -88,36 +89,32 @@ class RocketKernels(Part, kind="rocket kernels"):
             raise ValueError("Every training item is empty, so there is nothing to choose the biases from.")
         length = int(np.quantile(lens, 0.99, method="lower"))
         dilations, counts = _dilations(length, len(self.biases))
-        values, taps = steps.float().cpu().numpy(), self.taps.float().cpu().numpy()
+        values, n = F.pad(steps.float(), (0, 1, 0, 1)).cpu().numpy(), min(length, _N_FOR_BIASES)  # the last are zeros
         shares = np.split((np.arange(1, self.n_out + 1) * _GOLDEN % 1).reshape(N_KERNELS, -1), counts.cumsum(), 1)
-        biases = []
-        for level, (sets, dilation) in enumerate(zip(self.channels.mT.cpu().numpy(), dilations)):
-            picks, reach = torch.randint(len(lens), (N_KERNELS,)).numpy(), dilation * (N_TAPS // 2)
-            width, ends = lens[picks].max(), lens[picks, None]
-            signals = np.zeros((N_KERNELS, width + 2 * reach), np.float32)
-            for signal, start, n, channels in zip(signals, starts[picks], lens[picks], sets):
-                signal[reach : reach + n] = values[start : start + n, channels[channels < self.n_in]].sum(1)
-            outputs = sum(signals[:, tap * dilation :][:, :width] * taps[tap] for tap in range(N_TAPS))
-            real = np.arange(width) < ends
-            self.gains[level] = gain = _LEVELS / (float(np.abs(outputs).mean(where=real)) or 1)
-            ordered, places = np.sort(np.where(real, outputs, np.inf)), shares[level] * (ends - 1)
-            low, high = (np.take_along_axis(ordered, whole(places).astype(int), 1) for whole in (np.floor, np.ceil))
-            biases.append((gain * (low + (high - low) * (places % 1))).round())
+        biases, taps = [], self.taps.float().cpu().numpy()
+        for level, (sets, dilation) in enumerate(zip(self.channels.cpu().numpy(), dilations)):
+            picks = torch.randint(len(lens), (N_KERNELS, 1)).numpy()
+            times = ((np.arange(n) + torch.rand(n).numpy()) * lens[picks] / n).astype(np.int64)
+            times = times + dilation * (np.arange(N_TAPS)[:, None, None] - N_TAPS // 2)
+            places = np.where((times >= 0) & (times < lens[picks]), starts[picks] + times, len(steps)) * (self.n_in + 1)
+            outputs = np.sort((sum(values.take(places + slot[:, None]) for slot in sets) * taps).sum(0))
+            self.gains[level] = gain = _LEVELS / (float(np.abs(outputs).mean()) or 1)
+            biases.append((gain * np.take_along_axis(outputs, (shares[level] * n).astype(np.int64), 1)).round())
         self.biases.copy_(torch.from_numpy(np.concatenate(biases, 1).T[..., None]))
         self.dilation_of_bias.copy_(torch.from_numpy(dilations.repeat(counts)))
         self._read_buffers()
 
     def _outputs(self, x: Tensor, level: int, dilation: int) -> Tensor:
         "`(bs, 84, time)`, for `x` whose padding is zeros."
-        wide = F.pad(x, (dilation * (N_TAPS // 2),) * 2)
-        taps = [wide[..., tap * dilation :][..., : x.shape[-1]] for tap in range(N_TAPS)]
+        steps, offsets = (torch.arange(n, device=x.device) for n in (x.shape[-1], N_TAPS))
+        taps = F.pad(x, (dilation * (N_TAPS // 2),) * 2)[..., steps + dilation * offsets[:, None]]
         if not self.is_rounded:  # weights of an earlier release, whose sums are taken in one fixed order
-            sums = (sum(F.pad(tap, (0, 0, 0, 1))[:, slot] for slot in self.channels[level]) for tap in taps)
+            sums = (sum(F.pad(tap, (0, 0, 0, 1))[:, slot] for slot in self.channels[level]) for tap in taps.unbind(2))
             return cast(Tensor, sum(map(torch.mul, sums, self.taps)))
         reads = (self.channels[level, ..., None] == torch.arange(self.n_in, device=x.device)).to(x.dtype).sum(0)
-        levels = ((torch.stack(taps, 1) - x[:, None]) * self.gains[level]).round().clamp(-_MAX_LEVEL, _MAX_LEVEL)
+        levels = ((taps - x[:, :, None]) * self.gains[level]).round().clamp(-_MAX_LEVEL, _MAX_LEVEL)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return (self.taps * reads).transpose(0, 1).flatten(1) @ levels.flatten(1, 2)
+            return (self.taps * reads).permute(1, 2, 0).flatten(1) @ levels.flatten(1, 2)
 
     def forward(self, x: Tensor, lens: Tensor) -> Tensor:
         steps, ends = torch.arange(x.shape[-1], device=x.device), lens[:, None, None]
@@ -129,9 +126,9 @@ class RocketKernels(Part, kind="rocket kernels"):
             outputs = torch.where(counted, self._outputs(x, level, dilation), -torch.inf)
             hits = (outputs[:, None] > self.biases[rows[0] : rows[-1] + 1]).sum(-1, dtype=torch.float32)
             features.append(hits / (ends - 2 * margins).clamp(min=1).transpose(1, 2))
-        return torch.cat(features, 1).flatten(1).to(x.dtype)
+        return torch.cat(features, 1).flatten(1).to(x.dtype) + (0 * x).sum((1, 2))[:, None]  # a NaN must show
 
-# %% ../../nbs/nn/rocket.ipynb #1bcd64b5
+# %% ../../nbs/nn/rocket.ipynb #df413c79
 _STEPS_AT_ONCE = 8192
 
 
@@ -202,6 +199,7 @@ def _features_by_numpy(kernels: RocketKernels, items: Sequence[NDArray]) -> Tens
         counts = np.bitwise_count(words).reshape(kernels.n_out, -1).T.astype(np.float32, order="C")
         totals.index_add_(0, torch.from_numpy(owner), torch.from_numpy(counts))
     sizes = np.tile((lens - 2 * margins).clip(min=1).astype(np.float32)[levels].transpose(2, 0, 1), N_KERNELS // 2)
+    totals[~torch.tensor([bool(np.isfinite(item).all()) for item in items])] = torch.nan
     return totals / torch.from_numpy(sizes).flatten(1)
 
 

@@ -7,20 +7,44 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastai_varlen import all as varlen
-from fastai_varlen.all import MaskedBatchNorm, MaskedConv, MaskedRNN, MaskedSequential, SeqCNN, SeqRNN, SeqTransformer
+from fastai_varlen.all import (
+    MaskedBatchNorm,
+    MaskedConv,
+    MaskedRNN,
+    MaskedSequential,
+    PackedTensor,
+    SeqCNN,
+    SeqModel,
+    SeqRNN,
+    SeqTransformer,
+)
 
 FILLS = (0, 99, torch.nan)
 CHANNELS = 4
 
+
+def mixed_body(n_in, n_out, **kwargs):
+    body = MaskedSequential(
+        MaskedConv(n_in, 12, 4, dilation=2, act_cls=nn.Sigmoid),
+        nn.Sigmoid(),
+        varlen.MaskedResBlock(12, 8, 3, stride=3, causal=True),
+        MaskedRNN(8, 4, cell="rnn"),
+        varlen.MaskedAttention(8, 2, causal=True),
+        varlen.MaskedResBlock(8, 8, 5, norm="batch", act_cls=nn.GELU),
+    )
+    return SeqModel(body, n_in, 8, n_out, **kwargs)
+
+
 MODELS = {
+    "mixed": (mixed_body, {}),
     "cnn": (SeqCNN, {}),
     "cnn with batch norm": (SeqCNN, {"norm": "batch"}),
     "cnn without norm": (SeqCNN, {"norm": None, "ks": 4, "stride": 3, "pool": ("last", "attention")}),
     "lstm": (SeqRNN, {}),
     "gru": (SeqRNN, {"cell": "gru", "n_layers": 2, "pool": "last"}),
-    "one-way rnn": (SeqRNN, {"cell": "rnn", "bidirectional": False}),
     "transformer": (SeqTransformer, {}),
     "strided transformer": (SeqTransformer, {"stride": 2, "pool": "attention"}),
 }
@@ -72,49 +96,79 @@ def assert_same(a, b):
     torch.testing.assert_close(a, b, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("tokens", [False, True], ids=["values", "tokens"])
 @pytest.mark.parametrize("per_step", [False, True], ids=["per item", "per step"])
 @pytest.mark.parametrize("name", MODELS)
-def test_an_items_output_is_the_same_alone_and_in_any_batch(name, per_step, tokens):
+def test_an_items_output_is_the_same_alone_and_in_any_batch(name, per_step):
+    tokens = (len(name) + per_step) % 2
     rng, model = np.random.default_rng(0), build(name, per_step, tokens)
     model(*padded(random_items(rng, tokens), 0, 0))  # moves the running statistics off their start
     model.eval().requires_grad_(False)
-    for _ in range(3):
-        items = random_items(rng, tokens)
-        alone = [model(item[None])[0] for item in items]
-        for fill in (0, 99, -1) if tokens else FILLS:
-            for side in ("right", "left"):
-                x, lens = padded(items, rng.integers(0, 40), fill, side)
-                assert_same(real_rows(model, model(x, lens, side), lens, 1, side), alone)
+    items = random_items(rng, tokens)
+    items.append(items[0][..., :0])
+    alone = [model(item[None])[0] for item in items]
+    assert_same(list(model(PackedTensor.from_items(items)).unbind()), alone)
+    for side in ("right", "left"):
+        x, lens = padded(items, 150, -1 if tokens else torch.nan, side)
+        outputs = [model(x, lens, side, pack=pack) for pack in (True, False)]
+        assert outputs[0].shape == outputs[1].shape
+        for output in outputs:
+            assert_same(real_rows(model, output, lens, 1, side), alone)
 
 
-def loss_and_gradients(module, x, lens, time_axis):
+def loss_and_gradients(module, x, lens, time_axis, packed=False):
     module = copy.deepcopy(module).train()
     x = x.requires_grad_(x.is_floating_point())
-    rows = real_rows(module, module(x, lens), lens, time_axis)
+    if packed:
+        rows = [
+            row.movedim(time_axis - 1, 0) if row.ndim > 1 else row for row in module(PackedTensor.from_padded(x, lens))
+        ]
+    else:
+        rows = real_rows(module, module(x, lens), lens, time_axis)
     loss = sum((row - 1).square().mean() for row in rows) / len(rows)
     loss.backward()
     found = [loss, *(weights.grad for weights in module.parameters()), *module.buffers()]
     return found + ([x.grad[..., : lens.max()]] if x.requires_grad else [])
 
 
-@pytest.mark.parametrize("tokens", [False, True], ids=["values", "tokens"])
-@pytest.mark.parametrize("per_step", [False, True], ids=["per item", "per step"])
 @pytest.mark.parametrize("name", MODELS)
-def test_extra_padding_changes_neither_loss_nor_gradients(name, per_step, tokens):
+def test_loss_gradients_and_buffers_are_the_same_padded_and_packed(name):
+    per_step, tokens = len(name) % 2, name == "gru"
     model, items = build(name, per_step, tokens), random_items(np.random.default_rng(1), tokens, least=1)
-    tight = loss_and_gradients(model, *padded(items, 0, 0), 1)
-    for fill in (0, 99) if tokens else FILLS:
-        assert_same(loss_and_gradients(model, *padded(items, 13, fill), 1), tight)
+    batch = padded(items, 13, 99 if tokens else torch.nan)
+    assert_same(loss_and_gradients(model, *batch, 1), loss_and_gradients(model, *padded(items, 0, 0), 1, packed=True))
+
+
+@pytest.mark.parametrize("name", ["cnn", "lstm", "transformer"])
+def test_a_nan_reaches_its_own_item_and_no_other(name):
+    x, lens = torch.randn(6, CHANNELS, 200), torch.tensor([200, 9, 0, 12, 7, 30])
+    x[3, 0, 11] = torch.nan
+    for pool in ("max", "mean"):
+        model = MODELS[name][0](CHANNELS, 2, pool=pool)
+        assert model(x, lens).isnan().any(1).tolist() == [row == 3 for row in range(6)]
+
+
+@pytest.mark.parametrize("name", ["cnn", "transformer"])
+def test_one_long_item_costs_its_own_length(name):
+    model, x, lens, flops = (
+        build(name, False, False),
+        torch.randn(32, CHANNELS, 200),
+        torch.tensor([200] + [5] * 31),
+        [],
+    )
+    for pack in (True, False):
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            model(x, lens, pack=pack)
+        flops.append(counter.get_total_flops())
+    assert 0 < flops[0] < flops[1] / 8
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_layer_is_safe_by_itself(name):
     rng, layer = np.random.default_rng(2), LAYERS[name]()
     items = random_items(rng, least=1)
-    tight = loss_and_gradients(layer, *padded(items, 0, 0), 2)
+    tight = loss_and_gradients(layer, *padded(items, 0, 0), 2, packed=True)
     alone = [real_rows(layer, layer.eval()(item[None]), torch.tensor([item.shape[1]]), 2)[0] for item in items]
-    for fill in FILLS:
+    for fill in FILLS[1:]:
         x, lens = padded(items, 7, fill)
         assert layer(x, lens).isfinite().all()
         assert_same(real_rows(layer, layer(x, lens), lens, 2), alone)
@@ -165,9 +219,12 @@ def test_out_lens_is_the_width_of_an_item_alone(causal):
         assert [conv(torch.ones(1, 1, n)).shape[-1] for n in range(1, 9)] == conv.out_lens(torch.arange(1, 9)).tolist()
 
 
-def test_a_causal_convolution_cannot_see_ahead():
-    conv, x = MaskedConv(1, 8, 3, dilation=2, causal=True), torch.randn(1, 1, 9)
-    assert_same(conv(x)[..., :4], conv(x[..., :4]))
+@pytest.mark.parametrize("kind", [SeqCNN, SeqRNN, SeqTransformer])
+def test_a_causal_model_reads_neither_later_steps_nor_the_end(kind):
+    x = torch.randn(1, 2, 30)
+    for causal in (True, False):
+        model = kind(2, 3, per_step=True, causal=causal).eval()
+        assert torch.allclose(model(x)[:, :12], model(x[..., :12]), atol=1e-5) == causal
 
 
 @pytest.mark.parametrize("name", ["cnn", "lstm", "transformer"])

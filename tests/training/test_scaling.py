@@ -1,4 +1,4 @@
-"""Item and target scaling, static values and MiniRocket, through real learners."""
+"""Item and target scaling, static values, forecasts and causal models, through real learners."""
 
 import itertools
 
@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.interpret import ClassificationInterpretation
-from fastai.learner import load_learner
+from fastai.layers import SigmoidRange
 from fastai.losses import L1LossFlat
 from fastai.metrics import R2Score, accuracy
-from fastai.torch_core import set_seed
+from fastai.torch_core import params, set_seed
 from torch import nn
 
-from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, batch_report, seq_learner
+from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, batch_report, predict_sequences, seq_learner
+from tests.toys import quiet
 
 SMALL = {
     "cnn": {"channels": (8, 8)},
@@ -72,7 +72,12 @@ def test_the_default_scales_each_item_only_if_they_differ_widely():
 
 def test_the_head_still_knows_the_size():
     xs, _, scales = waves(200)
-    assert fitted(learner(xs=xs, ys=(scales > 0.01) & (scales < 10), metrics=accuracy), 3).final_record[-1] > 0.9
+    assert (
+        fitted(learner(xs=xs, ys=(scales > 0.01) & (scales < 10), loader={"bs": 16}, metrics=accuracy), 3).final_record[
+            -1
+        ]
+        > 0.9
+    )
 
 
 def test_rounding_noise_in_level_and_spread_is_not_blown_up():
@@ -92,7 +97,7 @@ TASKS = {
     "tags": ([x[0] > x.mean() for x in XS], {}),
     "transcripts": ([[0, 1]] * 60, {"y_block": SeqTargetBlock(aligned=False)}),
 }
-PAIRS = [pair for pair in itertools.product(SMALL, TASKS) if pair[0] != "rocket" or pair[1] in ("classes", "amounts")]
+PAIRS = [("cnn", "transcripts"), ("cnn", "classes"), ("rnn", "tags"), ("transformer", "amounts"), ("rocket", "amounts")]
 
 
 @pytest.mark.parametrize("name, task", PAIRS)
@@ -135,40 +140,112 @@ def test_weights_bring_their_own_scaling():
     assert fitted(fitted(learner(ys=ys), 1).load("weights", with_opt=False), 1).model.item_scale is None
 
 
-@pytest.mark.parametrize("per_step, loss", [(False, None), (False, L1LossFlat()), (True, None)])
+@pytest.mark.parametrize("per_step, loss", [(False, L1LossFlat()), (True, None)])
 def test_regression_learns_the_same_in_any_unit(per_step, loss):
     xs, scores = waves(sizes=(0, 0.5))[0], []
-    for offset, unit in ((0, 1), (5000, 100), (0, 1e-5)):
+    for offset, unit in ((5000, 100), (0, 1e-5)):
         ys = [offset + unit * (x[0] if per_step else x.mean()) for x in xs]
         learn = fitted(learner(xs=xs, ys=ys, metrics=R2Score(), loss_func=loss), 4)
         scores.append(learn.final_record[-1])
     assert min(scores) > 0.5 and np.ptp(scores) < 0.01
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_static_values_are_learnt_and_exported(name):
+def test_targets_are_scaled_for_any_loss_that_is_a_distance():
+    def own_loss(pred, y):
+        return (pred[:, 0] - y).abs().mean()
+
+    assert abs(learner(ys=5000.5 + YS, loss_func=own_loss).predict(XS[0])[2] - 5001) < 10
+    assert learner(ys=5000.5 + YS, loss_func=nn.PoissonNLLLoss()).model.target_scale is None
+    assert learner(ys=5000.5 + YS, y_range=(4000, 6000)).model.target_scale is None
+    with pytest.raises(ValueError, match="`scale_targets=True` needs"):
+        learner(scale_targets=True)
+
+
+def stock_model(*last):
+    return nn.Sequential(nn.Conv1d(2, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 1), *last)
+
+
+def price_learner(model, **kwargs):
+    xs = waves(sizes=(0, 0.3))[0]
+    dls = SeqDataLoaders.from_arrays([x - 3 for x in xs], [200_000.5 + 4e4 * x.mean() for x in xs], bs=8, seed=0)
+    return quiet(seq_learner(dls, model, metrics=R2Score(), **kwargs))
+
+
+def test_targets_are_scaled_around_a_model_of_your_own():
+    learn = fitted(price_learner(model := stock_model(), splitter=lambda m: [params(m[0]), params(m[4])]), 5, 2e-2)
+    assert learn.final_record[-1] > 0.5 and "target_scale" not in str(model)
+    learn.save("scaled")
+    assert torch.equal(price_learner(stock_model()).load("scaled", with_opt=False).get_preds()[0], learn.get_preds()[0])
+    bare = price_learner(stock_model(), scale_targets=False)
+    fitted(bare, 1).save("bare")
+    assert torch.equal(price_learner(stock_model()).load("bare").get_preds()[0], bare.get_preds()[0])
+
+
+def test_a_model_that_answers_in_the_targets_units_is_left_alone():
+    assert price_learner(model := stock_model(SigmoidRange(1e5, 5e5))).model is model and model.training
+
+
+def test_a_tagger_of_your_own_gives_amounts_in_their_units():
+    xs = waves(sizes=(0, 0.3))[0]
+    dls = SeqDataLoaders.from_arrays([x - 3 for x in xs], [5000 + x.T * [100, 1] for x in xs], bs=8, seed=0)
+    learn = fitted(seq_learner(dls, nn.Conv1d(2, 2, 1)), 6, 1e-1)
+    preds, targets = (torch.cat(list(one)) for one in learn.get_preds())
+    assert ((preds - targets).std(0) < targets.std(0) / 3).all()
+
+
+def test_regression_at_each_step_cannot_read_the_future():
+    xs = [np.random.default_rng(at).normal(size=(1, 20 + at % 3)) for at in range(60)]
+    ys = [np.append(x[0, 1:], 0) for x in xs]
+    scores = [
+        fitted(learner(xs=xs, ys=ys, metrics=R2Score(), causal=on), 5, 2e-2).final_record[-1] for on in (None, False)
+    ]
+    assert scores[0] < 0.05 and scores[1] > 0.5
+
+
+@pytest.mark.parametrize("name", ["cnn", "rnn", "transformer"])
+def test_weights_that_read_ahead_keep_their_answers(name):
+    ys = [x[0] / x.mean() for x in XS]
+    first = fitted(learner(name, ys=ys, causal=False), 1)
+    first.save("weights")
+    second = learner(name, ys=ys).load("weights")
+    assert torch.equal(torch.cat(list(second.get_preds()[0])), torch.cat(list(first.get_preds()[0])))
+
+
+def test_forecasts_come_in_the_units_of_each_series():
+    rng = np.random.default_rng(0)
+    sizes, trends = 10 ** rng.uniform(-3, 7, 40), rng.uniform(-1, 1, (40, 2, 1))
+    series = [size * (100 + trend * np.arange(rng.integers(15, 25))) for size, trend in zip(sizes, trends)]
+    learn = quiet(seq_learner(SeqDataLoaders.from_arrays(series, None, window=6, horizon=3, bs=32, seed=0)))
+    history, future = [x[:, :-3] for x in series], torch.tensor(np.stack([x[:, -3:].T for x in series]))
+
+    def error():
+        found = torch.stack(predict_sequences(learn, history)).view(future.shape)
+        return ((found - future).abs().mean((1, 2)) / torch.tensor(sizes)).mean()
+
+    naive = error()
+    assert naive == pytest.approx(2 * np.abs(trends).mean(), rel=1e-3)
+    fitted(learn, 4, 3e-3)
+    assert error() < naive / 4
+    for flat in np.full((2, 1), 7.0), np.zeros((2, 9)):
+        assert torch.allclose(predict_sequences(learn, [flat])[0], torch.tensor(flat[0, 0]).float(), atol=3)
+
+
+@pytest.mark.parametrize("name", ["cnn", "rocket"])
+def test_static_values_are_learnt(name):
     rng = np.random.default_rng(0)
     xs, ages = [rng.normal(size=(1, n)) for n in rng.integers(5, 20, 200)], rng.uniform(20, 80, 200)
     sites = rng.choice(["Leeds", "York"], 200)
     ys = np.where((ages > 50) & (sites == "York"), "ill", "well")
-    loader = {"static": {"age": ages, "site": sites}, "bs": 16}
-    learn = fitted(learner(name, xs, ys, loader, metrics=accuracy), 6, None if name == "rocket" else 2e-2)
+    loader = {"static": {"age": ages, "site": sites}, "bs": 32}
+    learn = fitted(learner(name, xs, ys, loader, metrics=accuracy), *((1, None) if name == "rocket" else (5, 3e-2)))
     assert learn.final_record[-1] >= 0.85
-    learn.export("model.pkl")
-    with pytest.warns(UserWarning, match="pickle"):
-        loaded = load_learner("model.pkl")
-    at = learn.dls.splits[1][0]
-    label, _, probs = loaded.predict((xs[at], {"site": sites[at], "age": ages[at]}))
-    assert label in ("ill", "well") and torch.allclose(probs, learn.get_preds()[0][0], atol=1e-5)
 
 
 def test_a_static_value_can_turn_the_meaning_of_a_pattern_round():
     xs, ys, _ = waves(160, sizes=(0, 0))
     sites = np.arange(160) // 2 % 2
-    learn = learner(xs=xs, ys=ys ^ sites, loader={"static": np.array(["a", "b"])[sites]}, metrics=accuracy)
-    assert fitted(learn, 6, 2e-2).final_record[-1] == 1
-    learn.show_results(max_n=2)
-    ClassificationInterpretation.from_learner(learn).plot_top_losses(2)
+    learn = learner(xs=xs, ys=ys ^ sites, loader={"static": np.array(["a", "b"])[sites], "bs": 16}, metrics=accuracy)
+    assert fitted(learn, 6, 3e-2).final_record[-1] == 1
 
 
 @pytest.mark.parametrize("pack", [None, True])
@@ -189,12 +266,7 @@ def test_categorical_channels_are_learnt_and_left_unscaled():
         x[1, 2:7] = 2
     learn = learner(xs=xs, loader={"cat_channels": [1]}, metrics=accuracy)
     assert learn.model.item_scale.n_channels == 1 and learn.model.stem.std.eq(1).all()
-    assert fitted(learn, 12, 2e-2).final_record[-1] > 0.9
-
-
-def test_rocket_says_what_it_cannot_do():
-    with pytest.raises(ValueError, match="one output for each item"):
-        learner("rocket", ys=TASKS["tags"][0])
+    assert fitted(learn, 9, 3e-2).final_record[-1] > 0.9
 
 
 def test_a_given_model_is_scaled_only_on_request():

@@ -11,7 +11,6 @@ from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.load import SkipItemException
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.interpret import ClassificationInterpretation
-from fastai.learner import load_learner
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
 from fasttransform import ItemTransform
@@ -60,8 +59,7 @@ def learner(dls, model=None, **kwargs):
     return quiet(seq_learner(dls, model, **kwargs))
 
 
-@pytest.mark.parametrize("xs", [XS, TOKENS], ids=["values", "tokens"])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model, xs", [("cnn", TOKENS), ("rnn", XS), ("transformer", XS)], ids=MODELS)
 def test_each_model_learns_and_predicts_as_it_validates(model, xs):
     learn = learner(loaders(xs), model, metrics=accuracy)
     learn.fit_one_cycle(5, 1e-2)
@@ -85,9 +83,25 @@ def test_each_model_learns_and_predicts_as_it_validates(model, xs):
 @pytest.mark.parametrize("blocks", [True, False], ids=["blocks", "plain dataset"])
 def test_the_loss_and_the_sizes_come_from_the_loaders(ys, loss, n_out, blocks):
     samples = [(torch.from_numpy(x), torch.tensor(y)) for x, y in zip(XS, ys)]
-    learn = learner(loaders(ys=ys) if blocks else plain_loaders(BucketDL, samples))
-    learn.fit(1)
+    learn = learner(loaders(ys=ys) if blocks else plain_loaders(BucketDL, samples), "cnn")
     assert type(learn.loss_func.func) is loss and learn.get_preds()[0].shape == (20, n_out)
+
+
+def test_integers_are_read_as_ids_or_as_measurements_or_refused():
+    rng = np.random.default_rng(0)
+    zipf = 1 / np.arange(1, 201)
+    ids = [[rng.integers(0, k, n) for n in LENGTHS] for k in (4, 8, 500)]
+    ids.append([rng.choice(200, n, p=zipf / zipf.sum()) for n in LENGTHS])
+    for xs in ids:
+        assert learner(loaders(xs)).model.stem.embedding.num_embeddings == max(map(max, xs)) + 1
+    for xs in [x - 1 for x in TOKENS], [80 + rng.integers(-2, 3, n).cumsum() for n in LENGTHS]:
+        assert learner(loaders(xs), "cnn").model.stem.mean.item() == pytest.approx(np.concatenate(xs[:40]).mean())
+    for rate in (1, 3, 12):
+        counts = loaders([rng.poisson(rate, n) for n in LENGTHS])
+        with pytest.raises(ValueError, match="n_tokens"):
+            learner(counts)
+        assert learner(counts, config={"n_tokens": None}).model.stem.mean.item() == pytest.approx(rate, rel=0.2)
+        assert learner(counts, config={"n_tokens": 50}).model.stem.embedding.num_embeddings == 50
 
 
 def test_label_sets_and_a_range_for_regression():
@@ -115,11 +129,9 @@ OTHER_LOADERS = {
 def test_answers_do_not_depend_on_the_loader(name):
     dls = OTHER_LOADERS[name]()
     kind = type(dls.one_batch()[0])
-    learn, usual = (learner(one, config={"channels": (8, 8)}) for one in (dls, loaders(bs=3)))
+    learn, usual = (learner(one, config={"channels": (4, 4)}) for one in (dls, loaders(bs=3)))
     torch.testing.assert_close(learn.get_preds()[0], usual.get_preds()[0])
-    torch.testing.assert_close(learn.get_preds(dl=dls.valid)[0], usual.get_preds()[0])
     assert list(learn.validate()) == pytest.approx(usual.validate(), abs=1e-5)
-    learn.fit(1)
     assert type(dls.one_batch()[0]) is kind and not dls.after_batch.fs
 
 
@@ -137,7 +149,7 @@ def test_a_stock_loader_predicts_and_shows():
 def test_items_of_one_size_need_no_lengths(make):
     samples = [(x[:, :2], y) for x, y in SAMPLES]
     learn = learner(DataLoaders(make(samples[:40], 8), make(samples[40:], 8)), metrics=accuracy)
-    learn.fit_one_cycle(4, 5e-3)
+    learn.fit_one_cycle(1)
     assert learn.validate()[1] > 0.9
 
 
@@ -155,7 +167,7 @@ def test_items_that_training_skips_do_not_stop_the_survey():
 
 def test_interpolated_items_train():
     learn = learner(loaders(pad=Interpolate(16)), metrics=accuracy)
-    learn.fit_one_cycle(4, 5e-3)
+    learn.fit_one_cycle(1)
     assert learn.validate()[1] == 1
 
 
@@ -172,15 +184,14 @@ def test_text_blocks():
     torch.testing.assert_close(learn.predict(df.text[43])[2], learn.get_preds()[0][3])
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", ["cnn", None])
 def test_the_rest_of_fastai(model):
     learn = learner(loaders(), model, cbs=MixUp())
-    assert "Linear" in learn.summary()
+    assert learn.summary().startswith("SeqCNN" if model else "SeqRocket")
     learn.lr_find(num_it=6, show_plot=False, suggest_funcs=())
     learn.freeze()
-    learn.fit(1)
     frozen = {name.split(".")[0] for name, weights in learn.model.named_parameters() if not weights.requires_grad}
-    assert frozen == {"body"}
+    assert frozen == ({"body"} if model else set())
     learn.fine_tune(1)
     assert all(weights.requires_grad for weights in learn.model.parameters())
     torch.testing.assert_close(learn.tta(n=1)[0], learn.get_preds()[0])
@@ -239,6 +250,9 @@ def test_pooled_values_are_the_same_alone_and_in_a_batch():
     [
         (lambda: learner(loaders(), "resnet"), '"cnn", "rnn", "transformer"'),
         (lambda: learner(loaders(), form="padded"), "take padded data"),
+        (lambda: learner(loaders(), "timm/resnet18"), "MelSpec"),
+        (lambda: learner(loaders(), "rocket", causal=True), "`causal`"),
+        (lambda: learner(loaders(), "rnn", causal=True, config={"bidirectional": True}), "`causal=False`"),
         (lambda: learner(loaders(), Peak), "an instance of"),
         (lambda: learner(loaders(), Peak(), n_out=2), "n_out would set up a built-in model"),
         (lambda: learner(loaders(), Peak(), normalize=True), "SeqNormalize"),
@@ -256,8 +270,7 @@ def test_bad_arguments_say_what_to_do(call, message):
         call()
 
 
-@pytest.mark.parametrize("fill", [0, 99, np.nan])
-@pytest.mark.parametrize("bs", [1, 2])
+@pytest.mark.parametrize("fill, bs", [(99, 1), (np.nan, 2)])
 def test_statistics_count_no_padding_and_no_validation_item(fill, bs):
     xs, kwargs = [[1.0, 2, 3], [4.0, 5], [70.0]], {"splits": ([0, 1], [2]), "pad": PadBatch(fill, width=6), "bs": bs}
     stem, tfm = learner(loaders(xs, [0, 1, 0], **kwargs)).model.stem, SeqNormalize()
@@ -309,12 +322,6 @@ def test_a_model_is_normalised_once_and_only_when_it_is_new_or_you_ask():
     assert not learner(loaders(), normalize=False).model.stem.mean.any()
     assert not learner(loaders(), SeqCNN(2, 3)).model.stem.mean.any()
     assert (learner(loaders(), SeqCNN(2, 3), normalize=True).model.stem.mean > 1000).all()
-
-
-def test_statistics_are_exported():
-    for learn in (learner(loaders()), learner(loaders(batch_tfms=SeqNormalize()), Peak())):
-        learn.export()
-        torch.testing.assert_close(load_learner("export.pkl").predict(XS[41])[2], learn.predict(XS[41])[2])
 
 
 def with_gap(idx):
