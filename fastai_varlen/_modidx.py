@@ -477,7 +477,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'fastai_varlen.audio.read._walk': ('audio/read.html#_walk', 'fastai_varlen/audio/read.py'),
                                           'fastai_varlen.audio.read._whole_mix': ( 'audio/read.html#_whole_mix',
                                                                                    'fastai_varlen/audio/read.py'),
-                                          'fastai_varlen.audio.read.as_audio': ('audio/read.html#as_audio', 'fastai_varlen/audio/read.py'),
                                           'fastai_varlen.audio.read.as_paths': ('audio/read.html#as_paths', 'fastai_varlen/audio/read.py'),
                                           'fastai_varlen.audio.read.at_rate': ('audio/read.html#at_rate', 'fastai_varlen/audio/read.py'),
                                           'fastai_varlen.audio.read.audio_windows': ( 'audio/read.html#audio_windows',

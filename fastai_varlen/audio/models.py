@@ -133,7 +133,7 @@ class Backbone(nn.Module):
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         return [list(self.body.parameters()), list(self.head.parameters())]
 
-# %% ../../nbs/audio/models.ipynb #676e70c2
+# %% ../../nbs/audio/models.ipynb #cb216e68
 class PitchConvs(nn.Module):
     "From `(bs, n_mels, time)` to `(bs, 64, time / 8)`."
 
@@ -172,9 +172,8 @@ def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: di
         return None
     if name is None and config.keys() <= {"n_out", "y_range"}:
         n_mels = (spec.size or [spec.n_mels])[0]
-        return (_EnlargedModel if spec.is_enlarged else SeqModel)(
-            PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out} | config
-        )
+        kind = _EnlargedModel if spec.is_enlarged else SeqModel
+        return kind(PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out} | config)
     if not str(name).startswith("timm/"):
         return None
     model = Backbone(str(name).removeprefix("timm/"), **{"n_out": n_out} | config)

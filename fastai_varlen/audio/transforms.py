@@ -32,7 +32,7 @@ from ..tfms.augment import as_padded
 # %% auto #0
 __all__ = ['MelSpec', 'WaveTransform', 'AddNoise', 'MixBackground', 'Gain', 'TimeShift']
 
-# %% ../../nbs/audio/transforms.ipynb #78cadca2
+# %% ../../nbs/audio/transforms.ipynb #40d4b34e
 _MIN_POWER = 1e-10  # Silence is -100 dB
 _CPU_ELEMENTS = 2**17  # Transforming this many at a time keeps them in the CPU's cache
 _GROUP = 32  # Filters that are applied at a time
@@ -110,10 +110,8 @@ def _floored(mel: Tensor, real: Tensor, top_db: float | None) -> Tensor:
 
 
 def _resized(mel: Tensor, size: tuple[int, int] | None) -> Tensor:
-    if size is None:
-        return mel
-    if not mel.numel():
-        return mel.new_empty(*mel.shape[:-2], size[0], size[1] if mel.shape[-1] else 0)
+    if size is None or not mel.numel():
+        return mel if size is None else mel.new_empty(*mel.shape[:-2], size[0], size[1] if mel.shape[-1] else 0)
     images = F.interpolate(mel.reshape(-1, 1, *mel.shape[-2:]), size, mode="bilinear", antialias=True)
     return images.reshape(*mel.shape[:-2], *size)
 
@@ -125,7 +123,7 @@ def _tensors(sample: object) -> list:
 def _rolled(x: Tensor, shifts: Tensor) -> Tensor:
     return torch.stack([row.roll(shift, -1) for row, shift in zip(x, shifts.tolist())])
 
-# %% ../../nbs/audio/transforms.ipynb #3dae3491
+# %% ../../nbs/audio/transforms.ipynb #0ccf3372
 class MelSpec(NeedsLens, Transform):
     "Turn waveforms `(..., time)` into mel spectrograms `(..., n_mels, frames)`, in dB."
 
@@ -195,8 +193,7 @@ class MelSpec(NeedsLens, Transform):
 
     def typed(self, mel: Tensor) -> TensorMel:
         "`mel` as a `TensorMel` that knows its axes."
-        typed = mel.as_subclass(TensorMel)
-        typed.spec = self
+        (typed := mel.as_subclass(TensorMel)).spec = self
         return typed
 
     def _of(self, field: Any) -> TensorMel | Padded:
@@ -229,13 +226,13 @@ class MelSpec(NeedsLens, Transform):
             mel = _rolled(mel, -frames)
         return Padded.create(self.typed(mel), self.out_lens(lens), -1, batch.side)
 
-    def khz_ticks(self) -> tuple[NDArray, NDArray]:
-        "Round frequencies in kHz, and how far up a spectrogram each one lies, from 0 to 1."
+    def khz_ticks(self, bottom: float, top: float) -> tuple[NDArray, list[str]]:
+        "Where round frequencies lie on a spectrogram that is drawn from `bottom` to `top`, and their labels in kHz."
         ticks = 2.0 ** np.arange(-2, 8)
         ticks = ticks[(ticks * 1000 >= self.f_min) & (ticks * 1000 <= self.f_max)][-5:]
         low, high = _to_mel(self.f_min), _to_mel(self.f_max)
         bands = (_to_mel(ticks * 1000) - low) / (high - low) * (self.n_mels + 1) - 0.5
-        return ticks, (bands / self.n_mels).clip(0, 1)
+        return bottom + (top - bottom) * (bands / self.n_mels).clip(0, 1), [f"{tick:g}" for tick in ticks]
 
     @property
     def name(self) -> str:
@@ -245,23 +242,21 @@ class MelSpec(NeedsLens, Transform):
 
     __repr__ = name.fget
 
-# %% ../../nbs/audio/transforms.ipynb #a3aeafcf
+# %% ../../nbs/audio/transforms.ipynb #b5d7a503
 Range = float | Sequence[float]
-_MAX_DB = 200
 
 
 def _decibel_range(name: str, value: Range) -> tuple[float, float]:
     bounds = tuple(value) if isinstance(value, Iterable) else (value, value)
-    are_numbers = len(bounds) == 2 and all(isinstance(one, Real) and abs(one) <= _MAX_DB for one in bounds)
+    are_numbers = len(bounds) == 2 and all(isinstance(one, Real) and abs(one) <= 200 for one in bounds)
     if not are_numbers or bounds[0] > bounds[1]:
         raise ValueError(f"`{name}` is in decibels: a number, or a range `(low, high)`. It cannot be {value!r}.")
     return float(bounds[0]), float(bounds[1])
 
 
-def _mixed(x: Tensor, noise: Tensor, snr_db: float) -> Tensor:
-    "`x` with `noise` that far below it. Silence in either leaves `x` as it is."
-    noise = noise.to(x)
-    scale = (x.square().mean() / noise.square().mean()).sqrt() * 10 ** (-snr_db / 20)
+def _mixed(x: Tensor, snr_db: float, samples: NDArray) -> Tensor:
+    "`x` with the noise `samples` that far below it. Silence in either leaves `x` as it is."
+    scale = (x.square().mean() / (noise := x.new_tensor(samples)).square().mean()).sqrt() * 10 ** (-snr_db / 20)
     return x + noise * scale.nan_to_num(0, posinf=0)
 
 # %% ../../nbs/audio/transforms.ipynb #65481667
@@ -321,7 +316,7 @@ class WaveTransform(NeedsLens, Transform):
             raise ValueError(f"{self.name} needs the waveform's rate. Use an audio block, or `TensorAudio(x, sr=...)`.")
         return sr
 
-# %% ../../nbs/audio/transforms.ipynb #2036c7da
+# %% ../../nbs/audio/transforms.ipynb #b2026135
 class AddNoise(WaveTransform):
     "Add white noise."
 
@@ -335,10 +330,9 @@ class AddNoise(WaveTransform):
         self.snr_db = _decibel_range("snr_db", snr_db)
 
     def change(self, x: Tensor, sr: int | None, rng: np.random.Generator) -> Tensor:
-        snr_db = rng.uniform(*self.snr_db)
-        return _mixed(x, torch.from_numpy(rng.standard_normal(tuple(x.shape), np.float32)), snr_db)
+        return _mixed(x, rng.uniform(*self.snr_db), rng.standard_normal(tuple(x.shape), np.float32))
 
-# %% ../../nbs/audio/transforms.ipynb #72ef3895
+# %% ../../nbs/audio/transforms.ipynb #c8898d01
 class MixBackground(WaveTransform):
     "Add a random stretch of one of your recordings of wind, rain, traffic or the like. A short one is looped."
 
@@ -363,7 +357,7 @@ class MixBackground(WaveTransform):
         start = int(rng.integers(max(header.frames - frames, 0) + 1))
         noise = plain(read_audio(file, sr, start=start, frames=frames))[0].numpy()
         noise = np.roll(noise, rng.integers(len(noise))) if 0 < len(noise) < n else noise
-        return _mixed(x, torch.from_numpy(np.resize(noise, n)), snr_db)
+        return _mixed(x, snr_db, np.resize(noise, n))
 
 # %% ../../nbs/audio/transforms.ipynb #36c181fe
 class Gain(WaveTransform):
@@ -382,7 +376,7 @@ class Gain(WaveTransform):
     def change(self, x: Tensor, sr: int | None, rng: np.random.Generator) -> Tensor:
         return x * 10 ** (rng.uniform(*self.db) / 20)
 
-# %% ../../nbs/audio/transforms.ipynb #1a76098f
+# %% ../../nbs/audio/transforms.ipynb #0d4761c0
 class TimeShift(WaveTransform):
     "Move each item earlier or later. What leaves at one end comes back at the other, so its labels stay true."
 
@@ -393,7 +387,7 @@ class TimeShift(WaveTransform):
         p: float = 1.0,  # The chance that an item is changed
     ):
         super().__init__(p)
-        if not isinstance(max_secs, int | float | np.number) or not 0 <= max_secs < math.inf:
+        if not 0 <= max_secs < math.inf:
             raise ValueError(f"`max_secs` must be a number of seconds, 0 or more, not {max_secs!r}.")
         self.max_secs: float = max_secs * 1.0
 

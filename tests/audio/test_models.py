@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +21,7 @@ from fastai_varlen.all import (
     WindowDataLoaders,
     aggregate_windows,
     predict_recordings,
+    read_audio,
     seq_learner,
     waveform_model,
 )
@@ -75,7 +78,7 @@ def test_a_timm_backbone_takes_scaled_spectrograms_and_its_body_freezes(kind, na
 def test_a_backbone_needs_timm_and_spectrograms(monkeypatch):
     with pytest.raises(ValueError, match="spec=MelSpec"):
         seq_learner(load("clips", spec=None), "timm/test_resnet")
-    monkeypatch.setitem(__import__("sys").modules, "timm", None)
+    monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(ModuleNotFoundError, match="pip install"):
         seq_learner(load("clips"), "timm/test_resnet")
 
@@ -98,7 +101,7 @@ def test_a_pretrained_vision_learner_never_reads_raw_decibels(kind, n_in, tfms, 
     x = torch.tensor(chirp(1))[None]
     np.testing.assert_allclose(waveform_model(learn)(x).detach(), predict_recordings(learn, x).iloc[:, 2:], atol=1e-4)
     seen = first_inputs(learn.model[0][0])
-    learn.predict("birds/low/2.flac")
+    predict_recordings(learn, read_audio("birds/low/2.flac", frames=SR))
     assert abs(seen[-1].mean()) < 1 and 0.3 < seen[-1].std() < 3
 
 
