@@ -1,8 +1,10 @@
 """What each process runs for `test_distributed.py`. Starting processes is slow, so one launch runs every scenario.
 
-Without a launcher `distrib_ctx` does nothing, so the same functions give the results of one process.
+Outside such a launch `distrib_ctx` does nothing, so the same functions give the results of one process.
 """
 
+import os
+import socket
 import sys
 import traceback
 import warnings
@@ -38,6 +40,7 @@ from fastai_varlen.all import (
     MaskedBatchNorm,
     MaskedCrossEntropy,
     MelSpec,
+    PackedTensor,
     PlannedDL,
     RankingDataLoaders,
     SeqDataLoaders,
@@ -50,7 +53,6 @@ from fastai_varlen.all import (
     ranking_learner,
     seq_learner,
 )
-from fastai_varlen.nn.losses import StepMetrics
 from tests.toys import LENGTHS, Bigrams, Tagger, quiet, toy_block, toy_learner
 
 SCENARIOS = {}
@@ -88,7 +90,7 @@ def loaders(lengths=LENGTHS, splits=SPLITS, **kwargs):
 def learner(dls=None, model=MeanModel, cbs=(), **kwargs):
     set_seed(rank_distrib())  # each process starts with weights of its own
     model, dls = model(), dls or loaders(budget=250)
-    return toy_learner(dls, model, opt_func=SGD, lr=0.1, cbs=[VarLenCallback(), *cbs], **kwargs)
+    return toy_learner(dls, model, opt_func=SGD, lr=0.1, cbs=[VarLenCallback(pack=False), *cbs], **kwargs)
 
 
 def weights(learn):
@@ -127,13 +129,13 @@ def budget():
 def packed():
     dls = loaders(budget=250)
     set_seed(rank_distrib())
-    return trained(toy_learner(dls, MeanModel(), opt_func=SGD, lr=0.1, cbs=VarLenCallback(pack=True, call_cost=5)))
+    return trained(toy_learner(dls, MeanModel(), opt_func=SGD, lr=0.1, cbs=VarLenCallback(call_cost=5)))
 
 
 def small_cnn():
     dls = loaders(bs=20, seed=0)
     set_seed(0)
-    return quiet(seq_learner(dls, config={"channels": (12, 4), "dropout": 0}, opt_func=SGD, lr=0.1))
+    return quiet(seq_learner(dls, "cnn", config={"channels": (12, 4), "dropout": 0}, opt_func=SGD, lr=0.1))
 
 
 @scenario
@@ -335,20 +337,54 @@ def many_calls():
     if not rank_distrib():
         learn.metrics = [f1_of_batch]
         found["outside"] = learn.predict(item(5))[2], learn.validate()
-        learn.get_preds(dl=[learn.dls.one_batch()])
+        learn.get_preds(dl=[learn.dls.train.view_with_lens().one_batch()])
         learn.fit(1)
     return found
 
 
-class Normed(MeanModel):
-    def __init__(self):
+class Normed(nn.Module):
+    """Runs on level 1, or with `pool` on another."""
+
+    def __init__(self, pool=lambda x: x.mean(-1), norm=nn.BatchNorm1d):
         super().__init__()
-        self.layer = nn.Sequential(nn.BatchNorm1d(2), self.layer)
+        set_seed(0)
+        self.first, self.second = nn.Sequential(nn.Conv1d(2, 3, 3, padding=1), norm(3), nn.ReLU()), norm(3)
+        self.pool, self.head = pool, nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.second(self.pool(self.first(x))))
+
+
+class NormedWithLens(Normed):
+    def forward(self, x, lens):
+        return super().forward(x)
+
+
+NORMED = {
+    1: Normed,
+    2: lambda: Normed(lambda x: x.logcumsumexp(-1).kthvalue(1, -1).values),
+    3: lambda: Normed(lambda x: x.flatten(2).sum(-1) / float(x.shape[-1])),
+    "lens": NormedWithLens,
+    "converted": lambda: Normed(norm=nn.SyncBatchNorm),
+}
+
+
+def joined_batch(lengths):
+    return PackedTensor.from_items(list(map(item, lengths)))
 
 
 @scenario
 def batch_norm():
-    return trained(learner(loaders(bs=4), Normed))
+    """In the first step one process has a batch of equal lengths, which is not packed, and the others have not."""
+    found, lengths = {}, [30] * 4 + [20, 21, 23, 26, 3, 9, 4, 15, 1, 2, 2, 2, 7, 8, 5, 5]
+    nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None  # it refuses a CPU
+    for name, make in NORMED.items():
+        dls = loaders(lengths, (range(16), range(16, 20)), bs=4, mix=0, seed=0)
+        learn, counts = toy_learner(dls, make(), opt_func=SGD, lr=0.1), []
+        count = torch.distributed.group.WORLD._get_sequence_number_for_group  # of the collective calls so far
+        learn.add_cb(Callback(after_batch=lambda _, counts=counts, count=count: counts.append(count())))
+        found[name] = trained(learn) | {"calls": counts, "level": learn.var_len.runner.level}
+    return found
 
 
 @scenario
@@ -401,7 +437,7 @@ def tagger_with_masked_batch_norm():
     dls = SeqDataLoaders.from_arrays(
         list(map(item, LENGTHS)), tags, splits=SPLITS, budget=250, y_block=SeqTargetBlock()
     )
-    tagging = {"loss_func": MaskedCrossEntropy(), "metrics": accuracy, "cbs": [StepMetrics()]}
+    tagging = {"loss_func": MaskedCrossEntropy(), "metrics": accuracy}
     return fitted_and_checked(learner(dls, NormedTagger, **tagging))
 
 
@@ -437,7 +473,7 @@ def window_loaders(seed, **kwargs):
 
 @scenario
 def audio_windows():
-    return fitted_and_checked(quiet(seq_learner(window_loaders(0, balance=True), metrics=accuracy)))
+    return fitted_and_checked(quiet(seq_learner(window_loaders(0, balance=True), "cnn", metrics=accuracy)))
 
 
 CLICKS = pd.DataFrame(np.argwhere(np.random.default_rng(0).random((13, 30)) < 0.4), columns=["user", "item"])
@@ -510,30 +546,38 @@ def refusals():
     own_rows = DataLoaders(BucketDL(rows, bs=2, shuffle=True), BucketDL(rows, bs=2))
     set_seed(rank_distrib())
     return {
-        "interactions": refusal(quiet(ranking_learner(RankingDataLoaders.from_df(CLICKS, valid_pct=0.3)))),
-        "recordings": refusal(quiet(seq_learner(window_loaders(seed=None)))),
+        "interactions": refusal(
+            quiet(ranking_learner(RankingDataLoaders.from_df(CLICKS, valid_pct=0.3, seed=rank_distrib())))
+        ),
+        "recordings": refusal(quiet(seq_learner(window_loaders(seed=rank_distrib()), "cnn"))),
         "find_budget": refusal(learner(), find_budget),
-        "split": refusal(learner(loaders(splits=None, bs=4))),
+        "split": refusal(learner(loaders(splits=None, bs=4, seed=rank_distrib()))),
         "rows": refusal(learner(own_rows, loss_func=CrossEntropyLossFlat())),
         "settings": refusal(learner(loaders(bs=4 + rank_distrib()))),
-        "no callback": refusal(toy_learner(loaders(bs=4), MeanModel())),
     }
 
 
-def main(names):
-    torch.set_num_threads(1)
-    for name in names or SCENARIOS:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            try:
-                result = SCENARIOS[name]()
-            except Exception:
-                sys.exit(f"{name} failed in process {rank_distrib()}:\n{traceback.format_exc()}")
-        told = [str(warning.message) for warning in caught if warning.category is UserWarning]
-        torch.save((result, told), f"{name}.{rank_distrib()}.pt")
+def run_rank(rank, n_ranks, port, names):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(n_ranks), MASTER_PORT=str(port))
+    os.environ["ACCELERATE_USE_CPU"] = str(n_ranks == 2)  # accelerate connects the two, and we connect the three
+    os.chdir(str(n_ranks))
+    for name in names:
+        try:
+            torch.save(SCENARIOS[name](), f"{name}.{rank}.pt")
+        except Exception:
+            sys.exit(f"{name} failed in process {rank}:\n{traceback.format_exc()}")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 
+ON_THREE = ["budget", "seven_batches", "stragglers", "batch_norm", "five_items"]
+
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    for n_ranks, names in (2, sys.argv[1:] or list(SCENARIOS)), (3, ON_THREE):
+        Path(str(n_ranks)).mkdir()
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        torch.multiprocessing.start_processes(run_rank, (n_ranks, port, names), n_ranks, start_method="fork")

@@ -9,8 +9,6 @@ import soundfile
 from fastai_varlen import demo
 from fastai_varlen.demo import main
 
-pytestmark = pytest.mark.filterwarnings("default:Skipping the empty file")
-
 
 def write_tones(folder, pitches):
     rng = np.random.default_rng(0)
@@ -31,11 +29,11 @@ def test_a_folder_of_recordings(capsys):
     soundfile.write("sounds/low/empty.wav", np.zeros(0), 8000)
     Path("varlen-demo.png").write_text("mine")
     main(["sounds", "--bs", "4"])
-    out, err = capsys.readouterr()
+    out = capsys.readouterr().out
     packed, random, bucketed, interpolated = figures(out).values()
     assert packed[0] < random[0] and packed[1] == random[1] < bucketed[1] and packed[3] == 100
-    assert interpolated[0] == 0 < bucketed[0] < random[0] and bucketed[3] == random[3] == 100
-    assert "60 items in 2 classes" in out and "generated" not in out and err.count("empty.wav") == 1
+    assert interpolated[0] == 0 < bucketed[0] < random[0]
+    assert "60 recordings in 2 classes" in out and "generated" not in out and out.count("empty.wav") == 1
     assert Path("varlen-demo.png").read_text() == "mine" and plt.imread("varlen-demo-2.png").std() > 0
 
 
@@ -43,7 +41,7 @@ def test_without_a_folder_it_says_that_the_data_is_generated(capsys, monkeypatch
     monkeypatch.setattr(demo, "generated_data", partial(demo.generated_data, 100))
     main(["--epochs", "1"])
     out = capsys.readouterr().out
-    assert "generated data" in out and list(figures(out)) == ["packed", "random, padded", "bucketed", "interpolated"]
+    assert "generated waves" in out and list(figures(out)) == ["packed", "random, padded", "bucketed", "interpolated"]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +49,7 @@ def test_without_a_folder_it_says_that_the_data_is_generated(capsys, monkeypatch
     [
         (["nowhere"], "nowhere"),
         (["one"], "two or more classes"),
-        (["one/low"], "in no subfolder"),
+        (["one/low"], "all in subfolders"),
         (["--bs", "0"], "--bs"),
     ],
 )

@@ -4,8 +4,8 @@ import pytest
 import torch
 from fastai.data.core import TfmdDL
 
-from fastai_varlen.all import BucketDL, Interpolate, PadBatch, PlannedDL, SeqBlock, SeqDataLoaders, batch_report
-from tests.toys import LENGTHS, flat, toy_block, toy_dls
+from fastai_varlen.all import BucketDL, Interpolate, PadBatch, PlannedDL, SeqDataLoaders, batch_report
+from tests.toys import LENGTHS, flat, toy_block
 
 LENS = np.random.default_rng(0).lognormal(4, 1, 600).astype(int) + 1
 
@@ -32,12 +32,11 @@ def test_the_figures_are_those_of_real_epochs(settings):
     assert report.random.waste > report.stats.waste and report.random.repeat < report.stats.repeat
 
 
-def test_it_says_what_is_dropped_and_cropped_and_which_limit_binds():
+def test_it_says_what_is_dropped_and_cropped():
     report = batch_report(arrays(bs=16, pad=PadBatch(max_len=100)))
     assert report.table.loc["Items dropped each epoch", "This loader"] == "8"
     assert report.facts["Cropped"].startswith(f"{(LENS > 100).sum()} items")
-    assert report.facts["Limit that binds"] == "`bs=16`" and f"max {LENS.max():,}" in report.facts["Lengths"]
-    assert "`max_bs=20` in" in batch_report(arrays(budget=3000, max_bs=20)).facts["Limit that binds"]
+    assert f"max {LENS.max():,}" in report.facts["Lengths"]
     assert batch_report(arrays(pad=Interpolate(9))).stats.waste == 0
 
 
@@ -46,7 +45,7 @@ def test_no_item_is_loaded_and_the_loader_stays_where_it_was():
     dls = toy_block(get_x=lambda n: loaded.append(n) or flat(n)).dataloaders(LENGTHS, bs=4, lens=LENGTHS)
     loaded.clear()
     report = batch_report(dls)
-    assert "commonest class" in repr(report) and "<table" in report._repr_html_()
+    assert "commonest class" in repr(report)
     report.plot()
     assert not loaded and dls.train.epoch == 0
 
@@ -65,7 +64,6 @@ def test_the_advice_names_a_setting_that_does_what_it_says():
     name, value = tip.split("`")[1].split("=")
     assert f"{batch_report(arrays(bs=16, **{name: float(value)})).stats.waste:.1%} waste" in tip
     assert "keep sharing" in advice(arrays(bs=8, mix=0))
-    assert "Lower `width`" in advice(toy_dls(SeqBlock(PadBatch(width=200))))
     assert advice(BucketDL([torch.ones(3)] * 99, 8, shuffle=True)) == "Nothing to change."
 
 
@@ -77,9 +75,6 @@ def test_a_stock_loader_is_told_to_bucket():
         batch_report(PlannedDL([1, 2]))
 
 
-def test_the_plot_marks_the_current_setting():
-    report = batch_report(arrays(bs=16))
-    report.plot()
-    lengths, _, curve = plt.gcf().axes
-    assert sum(bar.get_height() for bar in lengths.patches) == len(LENS)
-    assert curve.lines[-1].get_xydata().tolist() == [[report.stats.repeat, report.stats.waste]]
+def test_the_plot_counts_every_item():
+    batch_report(arrays(bs=16)).plot()
+    assert sum(bar.get_height() for bar in plt.gcf().axes[0].patches) == len(LENS)

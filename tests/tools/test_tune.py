@@ -49,7 +49,7 @@ class LimitedBackward(Limited):
 def learner(model, lens=LENS, cbs=(), opt_func=Adam, **kwargs):
     xs = [np.linspace(0, n, n) for n in lens]
     dls = SeqDataLoaders.from_arrays(xs, np.arange(len(xs)) % 2, splits=(range(300), range(300, 400)), seed=0, **kwargs)
-    return toy_learner(dls, model, cbs=[VarLenCallback(), *cbs], opt_func=opt_func)
+    return toy_learner(dls, model, cbs=[VarLenCallback(pack=False), *cbs], opt_func=opt_func)
 
 
 @pytest.mark.parametrize(

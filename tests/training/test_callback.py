@@ -108,8 +108,8 @@ def tagging_learner(lens, model=None, **kwargs):
 
 
 @pytest.mark.parametrize("bs", [1, 2, 3])
-def test_per_step_outputs_come_unpadded_and_in_order(bs, workers):
-    learn = tagging_learner([2, 5, 3], bs=bs, num_workers=workers)
+def test_per_step_outputs_come_unpadded_and_in_order(bs):
+    learn = tagging_learner([2, 5, 3], bs=bs)
     inputs, preds, targets, decoded = learn.get_preds(with_input=True, with_decoded=True)
     assert isinstance(preds, SeqList) and [pred.shape for pred in preds] == [(2, 3), (5, 3), (3, 3)]
     assert [x.shape[1] for x in inputs] == [len(labels) for labels in decoded] == [2, 5, 3]

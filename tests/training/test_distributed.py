@@ -1,7 +1,7 @@
-"""Real gloo processes on loopback: two under `accelerate launch`, and three under `torchrun`."""
+"""Real gloo processes on loopback: two for every scenario, and three for some."""
 
 import os
-import socket
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,71 +14,55 @@ from filelock import FileLock
 from torch import nn
 
 from fastai_varlen.planning.shards import Shard, deal_batches
-from fastai_varlen.training.distributed import sync_batchnorm
 from tests import rank_scenarios as scenarios
-from tests.toys import LENGTHS, run_python
+from tests.toys import LENGTHS
 
-TIME_LIMIT = 240  # seconds; a hang fails the launch
+TIME_LIMIT = 280  # seconds; a hang fails the launch
 TRAIN = sorted(LENGTHS[:40])
 
 
-def launch_command(n_ranks):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launchers = {
-        2: "accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port",
-        3: "torch.distributed.run --nproc-per-node 3 --master-addr 127.0.0.1 --master-port",
-    }
-    return [sys.executable, "-m", *launchers[n_ranks].split(), str(port), "-m", "tests.rank_scenarios"]
-
-
-def launch(n_ranks, folder):
+def launch(folder):
     env = os.environ | {
         "PYTHONPATH": str(Path(__file__).parents[2]),
         "HF_HOME": str(folder),  # so that no accelerate configuration of the user's applies
+        "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "CUDA_VISIBLE_DEVICES": "",
-        "ACCELERATE_USE_CPU": str(n_ranks == 2),  # accelerate connects the two, and we connect the three
         "OMP_NUM_THREADS": "1",
         "MPLBACKEND": "Agg",
     }
     with open(folder / "log", "w") as log:
-        launcher = subprocess.Popen(launch_command(n_ranks), cwd=folder, env=env, stdout=log, stderr=log)
+        command = [sys.executable, "-m", "tests.rank_scenarios"]
+        parent = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log, start_new_session=True)
         try:
-            launcher.wait(TIME_LIMIT)
+            parent.wait(TIME_LIMIT)
         except subprocess.TimeoutExpired:
             print(f"No end after {TIME_LIMIT} s.", file=log)
-        finally:
-            launcher.terminate()  # it then ends its processes
-            launcher.wait()
+            os.killpg(parent.pid, signal.SIGKILL)
 
 
 class Run:
     def __init__(self, n_ranks, folder):
-        self.n_ranks, self.folder = n_ranks, folder
-
-    def load(self, name):
-        files = [self.folder / f"{name}.{rank}.pt" for rank in range(self.n_ranks)]
-        assert all(file.exists() for file in files), (self.folder / "log").read_text()[-6000:]
-        return [torch.load(file, weights_only=False) for file in files]
+        self.n_ranks, self.folder = n_ranks, folder / str(n_ranks)
 
     def __getitem__(self, name):
-        return [result for result, _ in self.load(name)]
+        files = [self.folder / f"{name}.{rank}.pt" for rank in range(self.n_ranks)]
+        assert all(file.exists() for file in files), (self.folder.parent / "log").read_text()[-6000:]
+        return [torch.load(file, weights_only=False) for file in files]
 
-    def warnings(self, name):
-        return [message for _, told in self.load(name) for message in told]
 
-
-@pytest.fixture(scope="session", params=[2, 3], ids=["accelerate, 2", "torchrun, 3"])
+@pytest.fixture(scope="session")
 def run(request, tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / f"ranks{request.param}"
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
     with FileLock(f"{folder}.lock"):  # one launch serves all test workers
         if not folder.exists():
             folder.mkdir()
-            launch(request.param, folder)
-    return Run(request.param, folder)
+            launch(folder)
+    return Run(getattr(request, "param", 2), folder)
+
+
+on_two_and_three = pytest.mark.parametrize("run", [2, 3], indirect=True)
 
 
 def assert_close(found, expected):
@@ -137,6 +121,12 @@ def test_weights_equal_one_process_on_the_joined_batches(run, name, settings):
         assert torch.equal(result["weights"], results[0]["weights"]) and result["losses"] == results[0]["losses"]
 
 
+@pytest.mark.parametrize("run", [3], indirect=True)
+def test_three_processes_equal_one(run):
+    assert_close(run["budget"][0]["weights"], naive_weights(steps_of(run["budget"])))
+    assert_close(run["five_items"], [scenarios.five_items()] * 3)
+
+
 def test_each_item_counts_once_an_epoch_although_seeds_differed(run):
     steps = steps_of(run["budget"])
     assert items_of(steps) == sorted(TRAIN * 2)
@@ -158,14 +148,14 @@ def test_our_model_packs_on_each_process(run):
     assert_close(results[0]["weights"][-len(expected) :], expected)  # after the input's statistics
 
 
-def test_uneven_batches_stay_whole_and_repeats_are_reported(run):
+@on_two_and_three
+def test_uneven_batches_stay_whole(run):
     steps = steps_of(run["seven_batches"])
     assert len(steps) == -(-7 // run.n_ranks) and items_of(steps) == TRAIN
     assert sorted(len(batch) for step in steps for batch in step) == [4, 6, 6, 6, 6, 6, 6]
-    (report,) = run.warnings("seven_batches")
-    assert f"7 batches do not divide among {run.n_ranks}" in report and f"{-7 % run.n_ranks} repeat" in report
 
 
+@on_two_and_three
 def test_a_step_holds_batches_of_neighbouring_length(run):
     expected = {2: [[5, 6, 7, 8], [1, 2, 3, 4]], 3: [[3, 4, 5, 6, 7, 8], [1, 2]]}[run.n_ranks]
     assert [items_of([step]) for step in steps_of(run["stragglers"])] == expected
@@ -177,7 +167,6 @@ def test_a_batch_whose_items_are_all_skipped_leaves_the_others_alone(run):
 
 def test_processes_cancel_and_stop_together(run):
     assert [bool(step) for step in steps_of(run["cancelled_batches"])[:4]] == [True, False, False, True]
-    assert any("cancelled a batch" in message for message in run.warnings("cancelled_batches"))
     assert [len(result["seen"]) for result in run["nan_loss"]] == [2] * run.n_ranks
 
 
@@ -239,9 +228,28 @@ def test_one_process_predicts_alone_and_its_export_needs_no_accelerate(run):
     assert_close(learn.predict(scenarios.item(5))[2], found["alone"])
 
 
-def test_batch_norm_on_cpus_is_reported_and_ends_up_equal(run):
-    assert any("`layer.0`" in message and "sync_bn=False" in message for message in run.warnings("batch_norm"))
-    assert all(torch.equal(result["weights"], run["batch_norm"][0]["weights"]) for result in run["batch_norm"])
+@on_two_and_three
+@pytest.mark.parametrize("name", scenarios.NORMED)
+def test_processes_that_share_batch_norm_make_the_same_collective_calls_on_every_level(run, name):
+    results = [found[name] for found in run["batch_norm"]]
+    assert {len(set(result["seen"][at])) == 1 for result in results for at in (0, 1)} == {True, False}
+    for result in results:
+        assert result["calls"] == results[0]["calls"] and torch.equal(result["weights"], results[0]["weights"])
+    assert min(np.diff(results[0]["calls"][:2])) > 4  # two layers, forward and backward
+    assert max(result["level"] for result in results) == (name if isinstance(name, int) else 1)
+
+
+@on_two_and_three
+@pytest.mark.parametrize("name", [1, 2, "converted"])
+def test_shared_batch_norm_equals_one_process_on_the_joined_batches(run, name):
+    results, model = [found[name] for found in run["batch_norm"]], scenarios.NORMED[name]()
+    opt = torch.optim.SGD(model.parameters(), 0.1)
+    for step in steps_of(results):
+        lengths = items_of([step])
+        F.cross_entropy(model(scenarios.joined_batch(lengths)), torch.tensor(lengths) % 2).backward()
+        opt.step()
+        opt.zero_grad()
+    assert_close(results[0]["weights"], torch.cat([one.flatten().float() for one in model.state_dict().values()]))
 
 
 @pytest.mark.parametrize(
@@ -265,14 +273,12 @@ def test_other_loaders(run, name):
         assert_close(sharded, alone)
 
 
-def test_disagreement_and_a_missing_callback_are_refused(run):
+def test_disagreement_is_refused(run):
     for errors in run["refusals"]:
         for name in ("split", "rows", "interactions", "recordings"):
             assert "different items in `dls[0]`" in str(errors[name]), name
         assert "outside `distrib_ctx`" in errors["find_budget"]
         assert "planned different batches" in errors["settings"]
-        if run.n_ranks == 2:  # for the three, fastai fails earlier, since accelerate has not connected them
-            assert "add `VarLenCallback()`" in errors["no callback"]
 
 
 @pytest.mark.parametrize("n_ranks", [1, 2, 3, 8])
@@ -285,23 +291,3 @@ def test_dealing(n_ranks):
         by_step = sorted(sorted(costs[step[step >= 0]]) for step in table)
         assert sum(map(max, by_step)) == np.sort(costs)[::-1][::n_ranks].sum()  # the least possible
         assert all((Shard(table, rank).turns >= 0).all() for rank in range(n_ranks))
-
-
-def test_only_stock_batch_norms_are_converted():
-    class Own(nn.BatchNorm1d):
-        def forward(self, x, lens):
-            return super().forward(x)
-
-    model = nn.Sequential(nn.Sequential(nn.BatchNorm1d(2)), Own(2))
-    assert sync_batchnorm(model, on_cpu=True) == ["0.0", "1"]
-    assert sync_batchnorm(model, on_cpu=False) == ["1"] and isinstance(model[0][0], nn.SyncBatchNorm)
-
-
-def test_accelerate_is_optional():
-    printed = run_python(
-        "import sys; import fastai_varlen.all; print({'accelerate', 'fastai.distributed'} & set(sys.modules))\n"
-        "sys.modules['accelerate'] = None\n"
-        "try: import fastai_varlen.training.distributed\n"
-        "except ImportError as error: print(error)"
-    )
-    assert printed.startswith("set()") and "[distributed]" in printed

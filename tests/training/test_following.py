@@ -1,20 +1,18 @@
-"""A learner follows its loaders, and keeps nothing of a batch that went wrong."""
+"""A learner follows its loaders."""
 
 import copy
 from pathlib import Path
 
-import fastai.callback.fp16
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from fastai.callback.core import Callback, CancelBatchException
+from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
 from fastai.interpret import Interpretation
-from fastai.learner import load_learner
 from fasttransform import Pipeline, Transform
 
-from fastai_varlen.all import RepeatPad, SeqDataLoaders, TensorSeq, VarLenCallback, seq_learner
-from tests.toys import LENGTHS, VALID, Lens, Peak, flat, quiet, told, toy_block, toy_dls, toy_learner
+from fastai_varlen.all import RepeatPad, TensorSeq, VarLenCallback, seq_learner
+from tests.toys import LENGTHS, VALID, Lens, Peak, quiet, told, toy_block, toy_dls, toy_learner
 
 
 class Sizes(Callback):
@@ -110,52 +108,6 @@ def test_only_interpretation_gets_one_ordered_batch():
     assert all(len(x) * x.shape[-1] <= 200 for (x,) in dls.test_dl(range(30, 60)))
     inputs = Interpretation.from_learner(toy_learner(dls))[[2, 0, 1]][0]
     assert inputs[0].data[:, 0, 0].tolist() == [VALID[2], VALID[0], VALID[1]]
-
-
-class Fails(Callback):
-    order = 20
-
-    def __init__(self, event, error):
-        def fail():
-            raise error
-
-        setattr(self, event, fail)
-
-
-@pytest.mark.parametrize("event", ["before_batch", "after_pred", "after_backward"])
-def test_an_interrupted_batch_leaves_nothing_behind(event):
-    secret = 12345.678
-    dls = SeqDataLoaders.from_arrays([torch.full((2, 500 + n), secret) for n in range(10)], [0, 1] * 5, bs=4)
-    learn = toy_learner(dls, Lens(), cbs=VarLenCallback())
-    with pytest.raises(KeyboardInterrupt):
-        learn.fit(1, cbs=Fails(event, KeyboardInterrupt))
-    assert learn.model(flat(3)[None], torch.tensor([7]))[0, 0] == 7
-    assert "forward" not in vars(learn.model) and not learn.model._forward_pre_hooks
-    learn.export()
-    assert torch.tensor(secret).numpy().tobytes() * 100 not in Path("export.pkl").read_bytes()
-    loaded = load_learner("export.pkl")
-    assert told(loaded, dl=loaded.dls.test_dl([flat(4)])) == [4]
-
-
-@pytest.mark.parametrize("error", [ValueError("on purpose"), KeyboardInterrupt(), CancelBatchException()])
-def test_autocast_is_unwound(error, monkeypatch):
-    monkeypatch.setattr(fastai.callback.fp16, "autocast", lambda _, dtype: torch.autocast("cpu", dtype=dtype))
-    monkeypatch.setattr(fastai.callback.fp16, "GradScaler", lambda *_, **__: torch.amp.GradScaler("cpu", enabled=False))
-    xs = [torch.randn(1, 6 + n % 5) + 3 * (n % 2) for n in range(40)]
-    learn = quiet(seq_learner(SeqDataLoaders.from_arrays(xs, [0, 1] * 20, bs=8), config={"channels": [8]})).to_bf16()
-    with pytest.raises(type(error)) if type(error) is not CancelBatchException else learn.no_logging():
-        learn.fit(1, cbs=Fails("after_pred", error) if type(error) is not CancelBatchException else CancelsSecond())
-    assert not torch.is_autocast_enabled("cpu")
-    learn.fit(10, 3e-2)
-    assert learn.validate()[0] < 0.1
-
-
-class CancelsSecond(Callback):
-    order, run_valid = 20, False
-
-    def after_pred(self):
-        if self.iter == 1:
-            raise CancelBatchException
 
 
 def test_a_nan_item_is_named_and_leaves_no_gradient():

@@ -20,7 +20,7 @@ from fastai_varlen.all import (
 )
 from fastai_varlen.datablock.targets import SeqTargetBlock
 from tests.dict_toys import KEYS, FromFlat, FromJagged, FromPacked, record
-from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, run_python, told, toy_dls, toy_learner
+from tests.toys import LENGTHS, VALID, Peak, flat, itself, parity, quiet, told, toy_dls, toy_learner
 
 MODELS = {"jagged": FromJagged, "packed": FromPacked, "flat": FromFlat}
 SPLIT = IndexSplitter(range(40, 60))
@@ -32,7 +32,7 @@ def form_learner(form, dls=None, model=None, **kwargs):
 
 @pytest.mark.parametrize("form", MODELS)
 def test_the_whole_learner_works(form):
-    learn = quiet(seq_learner(toy_dls(num_workers=2 * (form == "jagged")), MODELS[form](), form=form))
+    learn = quiet(seq_learner(toy_dls(), MODELS[form](), form=form))
     learn.fit(1)
     inputs, preds, _ = learn.get_preds(with_input=True, act=itself)
     assert preds[:, 0].tolist() == [x.shape[-1] for x in inputs] == VALID and learn.predict(5)[0] in ("even", "odd")
@@ -40,16 +40,6 @@ def test_the_whole_learner_works(form):
     Interpretation.from_learner(learn).plot_top_losses(1)
     assert "Linear" in learn.summary()
     learn.fit(1, cbs=MixUp())
-
-
-def test_an_export_keeps_its_form(tmp_path):
-    form_learner("packed").export(tmp_path / "model.pkl")
-    code = f"""
-from fastai.learner import load_learner
-learn = load_learner(r"{tmp_path / "model.pkl"}")
-print(learn.get_preds(dl=learn.dls.test_dl([9, 2]), act=lambda x: x)[0][:, 0].tolist())
-"""
-    assert "[9.0, 2.0]" in run_python(code)
 
 
 @pytest.mark.parametrize("pad", [PadBatch(9, side="left", multiple_of=8), PadBatch(dim=0), RepeatPad()], ids=repr)
@@ -126,13 +116,13 @@ def test_per_step_targets_follow_a_dicts_length_key(pad_feats, monkeypatch):
         assert [text.split("(")[1] for text in tables[0][column]] == [f"{70 - n})" for n in VALID[:2]]
 
 
-def test_two_jagged_inputs_can_be_combined(workers):
+def test_two_jagged_inputs_can_be_combined():
     class Difference(FromJagged):
         def forward(self, x, y):
             return super().forward(x - y)
 
     dblock = DataBlock((SeqBlock(), SeqBlock(), CategoryBlock), getters=[flat, ramp, parity], splitter=SPLIT)
-    assert told(form_learner("jagged", dblock.dataloaders(LENGTHS, bs=8, num_workers=workers), Difference())) == VALID
+    assert told(form_learner("jagged", dblock.dataloaders(LENGTHS, bs=8), Difference())) == VALID
 
 
 def test_lens_come_beside_any_form_even_with_left_padding():

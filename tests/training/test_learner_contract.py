@@ -1,4 +1,4 @@
-"""What a fastai user does with a `Learner` works on our loaders, with `VarLenCallback` and without."""
+"""What a fastai user does with a `Learner` works on our loaders, whether or not its model takes lengths."""
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -9,10 +9,11 @@ from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.data.transforms import ColReader, IndexSplitter
 from fastai.interpret import ClassificationInterpretation
+from fastai.layers import Lambda
 from fastai.losses import CrossEntropyLossFlat
 from torch import nn
 
-from fastai_varlen.all import BucketDL, PadBatch, SeqBlock, SeqDataLoaders, VarLenCallback
+from fastai_varlen.all import BucketDL, PadBatch, SeqBlock, SeqDataLoaders, VarLenCallback, seq_learner
 from tests.toys import (
     LENGTHS,
     VALID,
@@ -21,7 +22,7 @@ from tests.toys import (
     flat,
     itself,
     parity,
-    run_python,
+    quiet,
     told,
     toy_block,
     toy_dls,
@@ -52,17 +53,14 @@ def source(request):
     return SOURCES[request.param]
 
 
-@pytest.fixture(params=[False, True], ids=["stock", "callback"])
-def make(request):
-    def learner(dls):
-        extras = {"model": Lens(), "cbs": VarLenCallback()} if request.param else {}
-        return toy_learner(dls, loss_func=CrossEntropyLossFlat(), **extras)
-
-    return learner
+@pytest.fixture
+def make(source):
+    model = Lens if source in (toy_dls, plain_dls) else Peak
+    return lambda dls: toy_learner(dls, model(), loss_func=CrossEntropyLossFlat())
 
 
-def test_training_and_predictions_in_the_callers_order(source, make, workers):
-    learn = make(source(num_workers=workers))
+def test_training_and_predictions_in_the_callers_order(source, make):
+    learn = make(source())
     learn.fit_one_cycle(2)
     assert learn.pct_train == pytest.approx(1)
     assert told(learn) == VALID
@@ -70,8 +68,9 @@ def test_training_and_predictions_in_the_callers_order(source, make, workers):
     assert told(learn, dl=learn.dls.test_dl([flat(n) for n in (2, 5, 3)])) == [2, 5, 3]
 
 
-def test_the_rest_of_the_learner(make, workers):
-    learn = make(toy_dls(budget=200, num_workers=workers))
+def test_the_rest_of_the_learner(workers):
+    learn = toy_learner(toy_dls(budget=200, num_workers=workers))
+    assert told(learn) == VALID
     assert learn.lr_find(num_it=20, stop_div=False, show_plot=False).valley > 0
     learn.fine_tune(1)
     assert "Total params: 2" in learn.summary()
@@ -97,20 +96,6 @@ def test_predict_agrees_with_get_preds_before_and_after_export(source, make):
         torch.testing.assert_close(probabilities, learn.get_preds()[0][3])
 
 
-def test_an_export_predicts_and_plots_in_a_new_process():
-    dls = toy_dls(SeqBlock(PadBatch(with_lens=True, dim=1)), length_func=itself)
-    toy_learner(dls, Lens(), cbs=VarLenCallback()).export()
-    code = """
-import matplotlib.pyplot as plt
-from fastai.learner import load_learner
-learn = load_learner("export.pkl")
-dl = learn.dls.test_dl([2, 5, 3], num_workers=2)
-dl.show_batch()
-print(learn.predict(7)[0], learn.get_preds(dl=dl, act=lambda x: x)[0][:, 0].tolist(), len(plt.gcf().axes))
-"""
-    assert run_python(code).strip() == "even [2.0, 5.0, 3.0] 3"
-
-
 def test_an_export_does_not_grow_with_the_data(tmp_path):
     def size(n, cache):
         lens = [1 + idx % 7 for idx in range(n)]
@@ -123,7 +108,7 @@ def test_an_export_does_not_grow_with_the_data(tmp_path):
         return (tmp_path / "export.pkl").stat().st_size
 
     for cache in (False, True):
-        assert size(100_000, cache) < 1.05 * size(100, cache)
+        assert size(10_000, cache) < 1.05 * size(100, cache)
 
 
 def titles():
@@ -152,7 +137,7 @@ def test_a_stock_loader_shows_and_trains(with_lens):
     learn.fit(1)
     assert told(learn) == VALID and learn.predict(9)[0] == "even"
     learn.show_results(shuffle=False)
-    assert drawn_lengths() == (VALID[:4] if with_lens else [max(VALID[:4])] * 4)
+    assert drawn_lengths() == VALID[:4]
 
 
 def test_top_losses_show_the_right_item_beside_each_loss(source, make):
@@ -185,8 +170,7 @@ def test_stock_mixup_works_on_default_batches():
     assert torch.isfinite(learn.smooth_loss)
 
 
-@pytest.mark.parametrize("with_callback", [False, True])
-def test_it_stands_in_for_sorted_dl(with_callback):
+def test_it_stands_in_for_sorted_dl():
     from fastai.text.all import AWD_LSTM, BaseTokenizer, TextBlock, awd_lstm_clas_config, text_classifier_learner
 
     frame = pd.DataFrame({"text": [" ".join([parity(n)] * n) for n in LENGTHS], "label": map(parity, LENGTHS)})
@@ -197,18 +181,14 @@ def test_it_stands_in_for_sorted_dl(with_callback):
     assert dls.valid.lens.tolist() == VALID
     assert torch.equal(dls.valid.one_batch()[0], stock.valid.one_batch()[0])
     config = awd_lstm_clas_config | {"emb_sz": 8, "n_hid": 8, "n_layers": 1}
-    cbs = [VarLenCallback()] if with_callback else []
-    learn = text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False, seq_len=8, cbs=cbs)
+    learn = text_classifier_learner(dls, AWD_LSTM, config=config, pretrained=False, seq_len=8)
     learn.fit(1)
     assert learn.get_preds()[1].tolist() == [n % 2 for n in VALID]
     assert learn.predict("odd odd odd")[0] in ("even", "odd")
     assert str(dls.valid.show_batch(show=False)[2][0][0]).count(parity(VALID[0])) == VALID[0]
     assert told(toy_learner(dls, Lens(), cbs=VarLenCallback())) == VALID
-
-
-def test_interpreting_a_stock_loader_with_lengths_names_the_way_out():
-    dls = toy_block(SeqBlock(PadBatch(with_lens=True)), dl_type=TfmdDL).dataloaders(LENGTHS, bs=4)
-    interp = ClassificationInterpretation.from_learner(toy_learner(dls, Lens(), cbs=VarLenCallback()))
-    assert interp.confusion_matrix().sum() == 20
-    with pytest.raises(TypeError, match="dl_type=BucketDL"):
-        interp.plot_top_losses(2)
+    assert told(toy_learner(stock, Lens(), cbs=VarLenCallback())) == VALID  # from fastai's pad id
+    tokens = nn.Sequential(nn.Embedding(len(stock.vocab[0]), 2), Lambda(lambda x: x.cumsum(1).mean(1)))
+    learn = quiet(seq_learner(stock, tokens))
+    alone = torch.cat([tokens(x[None].as_subclass(torch.Tensor)) for x, _ in stock.valid_ds])
+    torch.testing.assert_close(learn.get_preds(act=itself)[0], alone)

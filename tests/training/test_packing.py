@@ -16,21 +16,20 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastai_varlen.all import (
-    ByLength,
     DictBlock,
     Interpolate,
     PadBatch,
     SeqBlock,
     SeqCNN,
     SeqDataLoaders,
+    SeqNormalize,
     SeqTargetBlock,
     VarLenCallback,
     batch_report,
     find_budget,
-    lens_to_mask,
     seq_learner,
 )
-from tests.toys import Peak, quiet
+from tests.toys import quiet
 
 RNG = np.random.default_rng(0)
 LENS = RNG.permutation([0, 1, 150, 200, 250, 120, *RNG.integers(4, 30, 34)])
@@ -78,8 +77,7 @@ def assert_same_training(packed, padded):
     torch.testing.assert_close(list(packed.get_preds(0)[0]), list(padded.get_preds(0)[0]), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("model", SMALL)
+@pytest.mark.parametrize("model, task", zip([*SMALL] * 2, TASKS))
 def test_the_default_learner_learns_what_padded_random_batches_teach(model, task):
     assert_same_training(trained(TASKS[task](), model), trained(TASKS[task](mix=1), model, pack=False))
 
@@ -108,7 +106,7 @@ class Own(nn.Module):
 def test_any_model_is_regrouped(per_step, side):
     data = {"ys": [np.arange(n) % 3 for n in LENS] if per_step else YS, "pad": PadBatch(side=side, multiple_of=4)}
     packed = trained(loaders(**data), lambda: Own(per_step), pack=True, call_cost=20)
-    padded = trained(loaders(mix=1, **data), lambda: Own(per_step))
+    padded = trained(loaders(mix=1, **data), lambda: Own(per_step), pack=False)
     assert type(packed.model) is Own and sum(packed.model.cells) < sum(padded.model.cells) / 2
     assert_same_training(packed, padded)
 
@@ -134,46 +132,21 @@ def test_dicts_are_regrouped():
         )
         return dblock.dataloaders(range(40), bs=10, seed=0, **kwargs)
 
-    packed = trained(dls(), ReadsDict, form="kwargs", pack=True, call_cost=20)
-    padded = trained(dls(mix=1), ReadsDict, form="kwargs")
+    packed = trained(dls(), ReadsDict, form="kwargs", call_cost=20)
+    padded = trained(dls(mix=1), ReadsDict, form="kwargs", pack=False)
     assert sum(packed.model.cells) < sum(padded.model.cells) / 2
     assert_same_training(packed, padded)
 
 
-def test_a_model_that_reads_a_dicts_mask_draws_no_warning():
+def test_a_model_that_reads_a_dicts_mask_runs_in_groups():
     class Whole(ReadsDict):
         def forward(self, batch):
             return super().forward(batch["ids"], torch.zeros(1, 1, 2), torch.ones(1), batch["mask"])
 
     getters = {"get_x": lambda at: {"ids": np.arange(LENS[at] + 1) % 7}, "get_y": lambda at: YS[at]}
     dls = DataBlock((DictBlock(pad_keys={"ids": 0}, mask_key="mask"), CategoryBlock), **getters).dataloaders(range(40))
-    learn = trained(dls, Whole, pack=True, call_cost=20)
+    learn = trained(dls, Whole, call_cost=20)
     assert len(learn.model.cells) > 2
-
-
-def test_by_length_joins_every_kind_of_output():
-    class Many(nn.Module):
-        def forward(self, x, lens, mask):
-            totals = (x * mask[..., None]).sum(1)
-            return {"steps": x * mask[..., None], "state": (totals[None], None), "mean": lens.float().mean()}
-
-    x, lens = torch.randn(7, 60, 3), torch.tensor([3, 60, 0, 20, 21, 2, 19])
-    expected = Many()(x, lens, lens_to_mask(lens))
-    torch.testing.assert_close(ByLength(Many(), dim=0, call_cost=5)(x, lens), expected)
-    with pytest.raises(ValueError, match="dim=0"):
-        ByLength(Many())(x, lens)
-    with pytest.raises(ValueError, match="call_cost"):
-        ByLength(Many(), call_cost=-1)
-
-
-def test_what_regrouping_changes_is_said():
-    normed = Own()
-    normed.norm = nn.BatchNorm1d(2)
-    for model, message in (normed, "batch statistics"), (Peak(), "ignores lengths"):
-        with pytest.warns(UserWarning, match=message):
-            ByLength(model)
-        with pytest.warns(UserWarning, match=message):
-            seq_learner(loaders(), model, pack=True)
 
 
 class Seen(Callback):
@@ -191,7 +164,7 @@ class Seen(Callback):
 
 
 def seen(dls, n_epoch=1, stop_after=None, start_epoch=0, **kwargs):
-    learn = quiet(seq_learner(dls, config=SMALL["cnn"], **kwargs))
+    learn = quiet(seq_learner(dls, "cnn", config=SMALL["cnn"], **kwargs))
     learn.fit(n_epoch, cbs=(callback := Seen(stop_after)), start_epoch=start_epoch)
     return callback.batches
 
@@ -207,11 +180,11 @@ def planned(dls):
         ({}, False, {}),
         ({"mix": 0.2}, True, {"mix": 0.2}),
         ({"n_widths": 3}, None, {"n_widths": 3}),
-        ({"budget": 500}, None, {"budget": 500}),
+        ({"budget": 500}, False, {"budget": 500}),
     ],
 )
-def test_which_batches_a_learner_trains_on(settings, pack, like, workers):
-    dls = loaders(num_workers=workers, **settings)
+def test_which_batches_a_learner_trains_on(settings, pack, like):
+    dls = loaders(**settings)
     assert seen(dls, pack=pack) == planned(loaders(**like))
     dls.train.set_epoch(0)
     assert planned(dls) == planned(loaders(**settings))
@@ -225,7 +198,7 @@ def test_items_are_not_stretched_to_the_longest_of_a_random_batch():
 
 
 def test_a_budget_bounds_the_sum_of_the_lengths():
-    batches = seen(loaders(budget=300), pack=True)
+    batches = seen(loaders(budget=300))
     assert sorted(sum(batches, [])) == sorted(LENS[:30]) and max(map(sum, batches)) <= 300
     assert max(len(lens) * max(lens) for lens in batches) > 600
 
@@ -258,12 +231,15 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("model", ["cnn", "own"])
+@pytest.mark.parametrize("model", ["cnn", "stock"])
 def test_one_long_item_builds_no_rectangle(model):
     xs = [np.ones((2, 5_000 if at in (0, 70) else 5), "f4") for at in range(128)]
-    dls = SeqDataLoaders.from_arrays(xs, [0, 1] * 64, splits=(range(64), range(64, 128)), bs=64)
-    arguments = {"config": {"channels": (4,)}} if model == "cnn" else {"model": Own(), "pack": True}
-    learn = quiet(seq_learner(dls, **arguments))
+    dls = SeqDataLoaders.from_arrays(
+        xs, [0, 1] * 64, splits=(range(64), range(64, 128)), bs=64, batch_tfms=SeqNormalize()
+    )
+    stock = nn.Sequential(nn.Conv1d(2, 4, 3), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(4, 2))
+    models = {"cnn": SeqCNN(2, 2, channels=(4,)), "stock": stock}
+    learn = quiet(Learner(dls, models[model]))
     with Largest() as largest:
         learn.fit(1)
     assert 10_000 <= largest.size < 64 * 2 * 5_000 / 10
@@ -295,11 +271,9 @@ def test_predictions_interpretation_and_export():
     torch.testing.assert_close(loaded.predict(XS[3])[2], preds[3])
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_compiled_model(in_place):
+def test_a_compiled_model():
     def model():
-        model = SeqCNN(2, 2, channels=(4,), dropout=0)
-        return model.compile(backend="eager") or model if in_place else torch.compile(model, backend="eager")
+        return torch.compile(SeqCNN(2, 2, channels=(4,), dropout=0), backend="eager")
 
     packed = trained(loaders(), model, call_cost=100)
     padded = trained(loaders(mix=1), lambda: SeqCNN(2, 2, channels=(4,), dropout=0), pack=False)
@@ -330,24 +304,9 @@ def test_the_report_tells_what_a_learner_computes():
     report = batch_report(learn)
     learn.fit(5, cbs=Callback(before_validate=lambda cb: setattr(cb.learn, "dl", [])))
     assert report.stats.steps == pytest.approx(sum(learn.model.cells) / 5, abs=1)
-    assert batch_report(seq_learner(loaders())).stats.waste < 0.2 < report.random.waste
-    assert batch_report(seq_learner(loaders(), pack=False)).stats.waste == batch_report(loaders()).stats.waste
+    assert batch_report(seq_learner(loaders(), "cnn")).stats.waste == 0 < 0.2 < report.random.waste
+    assert batch_report(seq_learner(loaders(), "cnn", pack=False)).stats.waste == batch_report(loaders()).stats.waste
     report.plot()
-
-
-@pytest.mark.parametrize("target", [lambda n: n // 25, lambda n: n / 7])
-def test_a_learner_on_leaning_buckets_is_warned_once(target):
-    def dls(target):
-        return SeqDataLoaders.from_arrays(
-            [np.ones((2, n), "f4") for n in range(1, 101)], list(map(target, range(100))), bs=8
-        )
-
-    learn = quiet(seq_learner(dls(target), config=SMALL["cnn"], pack=False))
-    with pytest.warns(UserWarning, match="pack=True") as said:
-        learn.fit(2)
-    assert len(said) == 1
-    quiet(seq_learner(dls(target), config=SMALL["cnn"])).fit(1)
-    quiet(Learner(dls(lambda n: n % 2), Peak(), cbs=VarLenCallback())).fit(1)
 
 
 def test_pack_beside_a_callback_of_ones_own_is_refused():

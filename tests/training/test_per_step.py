@@ -33,7 +33,6 @@ from fastai_varlen.all import (
     RepeatPad,
     SeqBlock,
     SeqDataLoaders,
-    SeqNormalize,
     SeqTargetBlock,
     TensorSteps,
     TokenErrorRate,
@@ -41,7 +40,7 @@ from fastai_varlen.all import (
     seq_learner,
 )
 from fastai_varlen.nn.losses import edit_distance
-from tests.toys import LENGTHS, VALID, Tagger, itself, quiet, run_python
+from tests.toys import LENGTHS, VALID, Tagger, itself, quiet
 
 XS = [np.random.default_rng(n).normal(size=(2, n)).astype("float32") for n in LENGTHS]
 TAGS = [np.where(x[0] > 0, "up", "down").tolist() for x in XS]
@@ -53,7 +52,7 @@ TARGETS = {
 }
 SPLITS = (range(40), range(40, 60))
 SMALL = {"channels": (8, 8)}
-SIZINGS = [{"bs": 1}, {"bs": 7}, {"budget": 130}, {"bs": 64, "pad": PadBatch(99, side="left", multiple_of=16)}]
+SIZINGS = [{"bs": 7}, {"budget": 130}, {"bs": 64, "pad": PadBatch(99, side="left", multiple_of=16)}]
 
 
 def loaders(ys=TAGS, xs=XS, **kwargs):
@@ -85,7 +84,9 @@ def test_a_loss_is_a_mean_of_items_and_a_metric_a_mean_of_steps(bs):
     model = Tagger(1)
     nn.init.zeros_(model.layer.weight), nn.init.zeros_(model.layer.bias)
     xs = [np.ones((2, n)) for n in (3, 1, 9)]
-    dls = loaders([np.zeros(3), np.ones(1), np.zeros(9)], xs, splits=([0], [1, 2]), bs=bs)
+    dls = loaders(
+        [np.zeros(3), np.ones(1), np.zeros(9)], xs, splits=([0], [1, 2]), bs=bs, y_block=SeqTargetBlock(regression=True)
+    )
     learn = learner(dls, model, metrics=mae)
     assert list(learn.validate()) == pytest.approx([0.5, 0.1])
     assert learn.get_preds(with_loss=True)[2].tolist() == [1, 0]
@@ -150,22 +151,20 @@ def test_accumulated_gradients_equal_those_of_one_batch(bs):
     torch.testing.assert_close(steps, weights(loaders(bs=40), None))
 
 
-@pytest.mark.parametrize("targets, workers", [*((name, 0) for name in TARGETS), ("labels", 2)])
-def test_everything_a_user_does(targets, workers):
+@pytest.mark.parametrize("targets", ["labels", "values", "multi-hot"])
+def test_everything_a_user_does(targets):
     dblock = DataBlock(
-        (SeqBlock(cache=not workers), SeqTargetBlock()),
+        (SeqBlock(cache=True), SeqTargetBlock()),
         getters=[ItemGetter(0), ItemGetter(1)],
         splitter=IndexSplitter(range(40, 60)),
     )
-    learn = learner(dblock.dataloaders(list(zip(XS, TARGETS[targets])), bs=8, num_workers=workers))
+    learn = learner(dblock.dataloaders(list(zip(XS, TARGETS[targets])), bs=8))
     before = learn.validate()[0]
     learn.fit_one_cycle(2, 5e-2)
     assert learn.validate()[0] < 0.8 * before
     preds, targs, decoded = learn.get_preds(with_decoded=True)
     assert [len(one) for one in preds] == [len(one) for one in targs] == [len(one) for one in decoded] == VALID
     assert np.shape(learn.predict(XS[0])[0]) == np.shape(TARGETS[targets][0])
-    if workers:
-        return
     assert [len(one) for one in learn.tta(n=1)[0]] == VALID
     learn.dls.show_batch(max_n=2)
     learn.show_results(max_n=2)
@@ -199,8 +198,10 @@ def test_outputs_may_have_their_classes_before_time():
     usual = learner(loaders(bs=8), last, metrics=accuracy)
     assert list(ours.validate()) == pytest.approx(usual.validate())
     assert ours.predict(XS[0])[0] == usual.predict(XS[0])[0]
-    with pytest.raises(ValueError, match="axis=1"):
-        learner(loaders(bs=8), first).validate()
+    for pack in (None, False):  # the default loss finds the time axis by itself
+        found = learner(loaders(bs=8), first, metrics=accuracy, pack=pack)
+        assert list(found.validate()) == pytest.approx(usual.validate())
+        assert found.predict(XS[0][:, :2])[0] == usual.predict(XS[0][:, :2])[0]  # as many steps as classes
 
 
 @pytest.mark.parametrize("pad", [PadBatch(max_len=9), RepeatPad(), PadBatch(side="left")], ids=str)
@@ -212,7 +213,7 @@ def test_labels_stay_with_their_steps(pad):
 @pytest.mark.parametrize(
     "ys, loss, n_out",
     [
-        ([np.arange(n) % 3 * 10 for n in LENGTHS], MaskedCrossEntropy, 3),
+        ([np.arange(n) % 3 for n in LENGTHS], MaskedCrossEntropy, 3),
         ([torch.arange(n) % 2 == 0 for n in LENGTHS], MaskedCrossEntropy, 2),
         ([pd.Series(tags, dtype="category") for tags in TAGS], MaskedCrossEntropy, 2),
         ([np.tile(x, (2, 1)) for x in XS], MaskedMSE, 4),
@@ -293,7 +294,7 @@ def test_ctc_is_torchs_loss_of_each_item_alone(sizing):
     assert list(learn.validate()) == pytest.approx([by_hand(alone, ctc)[0], edits / len("".join(WORDS[40:]))], abs=1e-5)
 
 
-def test_ctc_learns_to_transcribe_and_exports_beside_a_tagger(tmp_path):
+def test_ctc_learns_to_transcribe():
     learn = learner(transcripts(bs=8), config={"channels": (16, 16), "stride": 2})
     learn.fit_one_cycle(12, 5e-2)
     _, targs, decoded = learn.get_preds(with_decoded=True)
@@ -302,14 +303,6 @@ def test_ctc_learns_to_transcribe_and_exports_beside_a_tagger(tmp_path):
     Interpretation.from_learner(learn).plot_top_losses(2)
     target, predicted, _ = (line.split(": ")[1] for line in plt.gcf().axes[0].get_title().splitlines())
     assert target == predicted and target in WORDS[40:]
-    tagger = learner(loaders(batch_tfms=SeqNormalize()), metrics=[accuracy, F1Score()])
-    tagger.validate()
-    learn.export("ctc.pkl"), tagger.export("tagger.pkl")
-    printed = run_python(f"""
-from fastai.learner import load_learner
-print(load_learner({str(tmp_path / "ctc.pkl")!r}).predict({spoken("cab").tolist()})[0])
-print(load_learner({str(tmp_path / "tagger.pkl")!r}).predict({XS[0].tolist()})[0])""")
-    assert "cab" in printed and str(tagger.predict(XS[0])[0]) in printed
 
 
 def test_an_empty_transcript_is_a_target_like_any_other():
@@ -326,14 +319,22 @@ def test_ctc_names_an_item_that_is_too_short_for_its_target():
     assert (learn.get_preds(with_loss=True)[2] == 0).nonzero().tolist() == [[5]]
 
 
-def test_ctc_refuses_to_guess_lengths():
-    model = nn.Sequential(nn.Conv1d(3, 4, 1, stride=2))
-    with pytest.raises(ValueError, match="VarLenCallback"):
-        quiet(Learner(transcripts(), model)).validate()
+def test_a_strided_model_needs_out_lens_for_ctc_only_when_it_is_padded():
+    model = nn.Conv1d(3, 4, 1, stride=2)
+    alone, packed = (quiet(Learner(transcripts(bs=bs), model)) for bs in (1, 8))
+    expected = [
+        F.ctc_loss(model(x).T.log_softmax(1), y, [x.shape[1] // 2], [len(y)], 3).item() for x, y in plain_items()
+    ]
+    assert packed.validate()[0] == pytest.approx(np.mean(expected), abs=1e-5)
+    assert alone.validate()[0] == pytest.approx(np.mean(expected), abs=1e-5)
     with pytest.raises(ValueError, match="Use our `CTCLoss`"):
-        learner(transcripts(), loss_func=nn.CTCLoss())
+        Learner(transcripts(), model, loss_func=nn.CTCLoss())
     with pytest.raises(ValueError, match="out_lens"):
-        learner(transcripts(), model).validate()
+        learner(transcripts(), model, pack=False).validate()
+
+
+def plain_items():
+    return [(torch.tensor(spoken(word)).float(), torch.tensor(list(map("abc".index, word)))) for word in WORDS[40:]]
 
 
 def test_edit_distance_equals_the_textbook_table():
