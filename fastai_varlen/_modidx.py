@@ -3501,6 +3501,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'fastai_varlen.packed.run._call_padded': ( 'packed/run.html#_call_padded',
                                                                                      'fastai_varlen/packed/run.py'),
                                           'fastai_varlen.packed.run._copy': ('packed/run.html#_copy', 'fastai_varlen/packed/run.py'),
+                                          'fastai_varlen.packed.run._is_batch_norm': ( 'packed/run.html#_is_batch_norm',
+                                                                                       'fastai_varlen/packed/run.py'),
                                           'fastai_varlen.packed.run._joined': ('packed/run.html#_joined', 'fastai_varlen/packed/run.py'),
                                           'fastai_varlen.packed.run._names_of': ( 'packed/run.html#_names_of',
                                                                                   'fastai_varlen/packed/run.py'),

@@ -279,7 +279,7 @@ def _cat(func: Callable, tensors: Sequence[Any], dim: int = 0) -> Any:
 
 tensor.TAKING_SIZES.update([_ask_row, _reshape])
 
-# %% ../../nbs/packed/rules.ipynb #747d5ac1
+# %% ../../nbs/packed/rules.ipynb #3da5042d
 def _is_narrow(lens: Ints, gap: int) -> bool:
     "Is a gap of that size small beside the items?"
     return gap <= 8 or 2 * gap * len(lens) <= lens.sum()
@@ -311,7 +311,7 @@ def _getitem(func: Callable, x: Any, index: Any) -> Any:
     entries, rows = [at for at, one in enumerate(index) if one is not None], range(len(x.places.lens))
     batch, time = entries[x.batch_dim], entries[x.time_dim]
     if rows[index[batch]] != rows:
-        refuse("the batch axis is indexed")
+        refuse("the batch axis is indexed", mixes_items=True)
     in_time, index[batch], index[time] = index[time], slice(None), slice(None)
     axes = (sum(type(one) is not int for one in index[:at]) for at in (batch, time))
     out = Packed(x.row[tuple(index)], x.places, *axes)

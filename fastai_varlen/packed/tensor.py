@@ -29,7 +29,7 @@ from ..core import Ints, as_lens, check_choice
 # %% auto #0
 __all__ = ['PackedTensor']
 
-# %% ../../nbs/packed/tensor.ipynb #46b1e401
+# %% ../../nbs/packed/tensor.ipynb #e299e627
 class NeedsGroups(RuntimeError):
     "The model does something that is exact only on items of equal length."
 
@@ -54,10 +54,10 @@ _ADVICE = (
 )
 
 
-def refuse(reason: str) -> NoReturn:
+def refuse(reason: str, mixes_items: bool = False) -> NoReturn:
     "Raise `NeedsGroups`."
     trace = current_trace.get(Trace())
-    trace.refusal = trace.refusal or reason
+    trace.refusal, trace.mixes_items = trace.refusal or reason, trace.mixes_items or mixes_items
     raise NeedsGroups(_ADVICE.format(reason))
 
 # %% ../../nbs/packed/tensor.ipynb #7d7f37a4
@@ -583,10 +583,10 @@ def check_fit(x: Tensor, lens: Ints, dim: int) -> None:
             f"{tuple(x.shape)} with `dim={dim}`. For `(bs, time, features)`, pass `dim=0`."
         )
 
-# %% ../../nbs/packed/tensor.ipynb #a36b969a
+# %% ../../nbs/packed/tensor.ipynb #8da63d62
 BROADCASTING: set[Callable] = set()  # Their operands' axes are matched from the right
 # These would run on each item without an error, and not do what they do on a batch
-_NOT_BY_ITEM = {"batch_norm", "native_batch_norm", "masked_scatter", "put", "take", "as_strided"}
+_NOT_BY_ITEM = {"batch_norm", "native_batch_norm", "masked_scatter", "put", "take", "as_strided", "forward"}
 _NOT_BY_ITEM |= {"backward", "grad", "register_hook", "retain_grad", "__set__", "data_ptr", "untyped_storage"}
 
 
@@ -674,20 +674,22 @@ def each_item(func: Callable, args: tuple, kwargs: dict, call: Callable | None =
                     split(key, axis)
             probe = run(0, copies)
         results = [run(at) for at in range(bs)]
-        (trace := current_trace.get(Trace())).without_rule.add(name)
+        current_trace.get(Trace()).without_rule.add(name)
         if not axes and getattr(results[0], "ndim", 1) == 0 and any(bs in one[0].shape for one in tables):
-            trace.mixes_items = True
-            refuse(f"`{name}` reduces a tensor that may have a batch axis")
-        return tree_map(lambda *parts: _joined(name, copies, *parts), probe if axes else results[0], *results)
+            refuse(f"`{name}` reduces a tensor that may have a batch axis", mixes_items=True)
+        out = tree_map(lambda *parts: _joined(name, copies, *parts), probe if axes else results[0], *results)
+        memory = {one.untyped_storage().data_ptr() for one in leaves_of(results[0]) if isinstance(one, Tensor)}
+        bases = [one for one in tensors.values() if isinstance(one, Uneven)]
+        base = next((one for one in bases if one._sample().untyped_storage().data_ptr() in memory), None)
+        return out if base is None else _as_view(base, out)
     except (NeedsGroups, torch.OutOfMemoryError):
         raise
     except (RuntimeError, IndexError, ValueError) as error:
         refuse(f"`{name}` does not run item by item ({error})")
 
-# %% ../../nbs/packed/tensor.ipynb #afa136af
-_VIEWS = """__getitem__ broadcast_to chunk contiguous data detach diagonal dsplit expand hsplit imag flatten mT moveaxis
-movedim narrow permute ravel real reshape reshape_as select split split_with_sizes squeeze swapaxes swapdims t T
-tensor_split transpose unbind unflatten unfold unsqueeze view view_as view_as_complex view_as_real expand_as"""
+# %% ../../nbs/packed/tensor.ipynb #ee3b5188
+_VIEWS = """__getitem__ chunk contiguous data detach expand_as flatten mT moveaxis movedim narrow permute reshape select
+split squeeze swapaxes swapdims transpose unbind unflatten unsqueeze view"""  # Those with a rule
 TAKING_SIZES: set[Callable] = set()  # The rules whose arguments may hold a `TimeSize` or a `PerItem`
 
 
@@ -793,7 +795,11 @@ def dispatch(func: Callable, types: tuple, args: tuple, kwargs: dict) -> Any:
     if kind == "write" or kwargs.get("inplace"):
         return _write(func, args, kwargs)
     result = _compute(func, args, kwargs)
-    return _as_view(args[0], result) if kind == "view" and args and isinstance(args[0], Uneven) else result
+    if kind == "view" and args and isinstance(args[0], Uneven):
+        return _as_view(args[0], result)
+    if kind == "view" and args and isinstance(result, Uneven):  # such as `gate.expand_as(x)`
+        _as_view(result, args[0])
+    return result
 
 
 importlib.import_module("fastai_varlen.packed.rules")  # which registers them

@@ -203,6 +203,7 @@ BY_ITEM = {
     "whole mean": op(lambda m, x: (x - x.mean()) / (x.std() + 1)),
     "mean over the batch": op(lambda m, x: x - x.mean(0)),
     "divided by the length": op(lambda m, x: x / x.shape[-1] ** 0.5),
+    "causal mask": op(lambda m, x, net: net(x.mT, torch.ones((x.size(2),) * 2).triu(1).bool()), encoder),
     "positions": op(lambda m, x: x + torch.arange(x.shape[-1]).sin()),
     "repeated mean": op(lambda m, x: torch.cat([x, x.mean(-1, keepdim=True).expand(-1, -1, x.shape[-1])], 1)),
     "pool of the length": op(lambda m, x: F.avg_pool1d(x, x.shape[-1])),
@@ -237,6 +238,17 @@ class Reverse(Double):
 def through_a_view(m, x):
     x[..., 1:].mul_(2)
     return x
+
+
+def through_an_unruled_view(m, x):
+    torch.einsum("bct->btc", x).mul_(2)
+    return x
+
+
+def after_an_expansion(m, x):
+    wide = (gate := x.mean(-1, True)).expand_as(x)
+    gate += 1
+    return wide + x
 
 
 def through_a_step(m, x):
@@ -280,6 +292,9 @@ IN_GROUPS = {
     "custom function": op(lambda m, x: Double.apply(x)),
     "reversed gradient": op(lambda m, x: Reverse.apply(x)),
     "write through a view": op(through_a_view),
+    "write through an unruled view": op(through_an_unruled_view),
+    "write after an expansion": op(after_an_expansion),
+    "another item": op(lambda m, x: x - x[0].mean()),
     "write through a step": op(through_a_step),
     "write after a step": op(after_a_step),
     "write into a plain tensor": op(fills),
