@@ -489,6 +489,3 @@ class StaticValues(dict):
 
     def show(self, ctx: Axes | None = None, **kwargs: Any) -> Axes | None:
         return show_title(str(self), ctx=ctx, **kwargs)
-
-# %% ../../nbs/batch/core.ipynb #32d1f752
-built = plain  # TEMPORARY

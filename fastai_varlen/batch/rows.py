@@ -24,7 +24,7 @@ from ..draws import describe_item
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/batch/rows.ipynb #f285ecea
+# %% ../../nbs/batch/rows.ipynb #d731ffaa
 Array = NDArray | Tensor
 ArrayT = TypeVar("ArrayT", NDArray, Tensor)
 Places = float | NDArray[np.float64]  # Where to crop: one share for all items, or a row for each
@@ -33,10 +33,6 @@ Places = float | NDArray[np.float64]  # Where to crop: one share for all items, 
 def is_whole(x: Array) -> bool:
     "Does `x` hold integers or booleans?"
     return not (x.is_floating_point() or x.is_complex()) if isinstance(x, Tensor) else x.dtype.kind in "biu"
-
-
-def to_tensor(x: Array) -> Tensor:
-    return x if isinstance(x, Tensor) else torch.from_numpy(x)
 
 
 def take_steps(x: ArrayT, axis: int, steps: Ints | slice) -> ArrayT:
