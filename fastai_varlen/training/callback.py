@@ -245,13 +245,13 @@ class VarLenCallback(Versioned, Callback):
         self.feed = None
         patches.unwrap_metrics(self.learn)
 
-# %% ../../nbs/training/callback.ipynb #3018ac8f
+# %% ../../nbs/training/callback.ipynb #1b8e43d4
 def _form_for(cb: VarLenCallback, dl: Any) -> str:
     model, is_ours = cb.learn.model, isinstance(dl, SequenceDL)
     is_open = cb.form is None or (cb.form == "data" and cb.any_model)
     if is_open and (dl.shaper.n_inp == 1 if is_ours else cb.any_model and padders(dl)) and is_pretrained(model):
         return "pretrained"
-    is_asked = lens_asked(dl) if is_ours else lens_asked(cb.learn.dls.train) and not cb.pack
+    is_asked = lens_asked(dl) if isinstance(dl, PlannedDL) else lens_asked(cb.learn.dls.train) and not cb.pack
     return cb.form or ("padded" if is_asked and not asked_for(model) else "data")
 
 

@@ -7,6 +7,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.callback.mixup import CutMix, MixUp
 from fastai.data.block import CategoryBlock, DataBlock
+from fastai.data.core import DataLoaders
 from fastai.data.transforms import IndexSplitter, ItemGetter
 from fastai.interpret import Interpretation
 from fastai.learner import Learner, load_learner
@@ -207,3 +208,11 @@ def test_tsais_learner():
     learn = ts_learner(loaders(), pytest.importorskip("tsai.models.FCN").FCN, arch_config={"layers": [4, 4, 4]})
     quiet(learn).fit(1)
     assert_as_alone(learn)
+
+
+def test_a_planned_loader_of_anything_else_trains():
+    rows = [(x.mean(1), y) for x, y in zip(XS, YS)]
+    dls = DataLoaders(varlen.PlannedDL(rows[:24], 6, shuffle=True), varlen.PlannedDL(rows[24:], 6))
+    learn = quiet(Learner(dls, nn.Linear(2, 2), loss_func=CrossEntropyLossFlat()))
+    learn.fit(3, start_epoch=2)
+    assert dls.train.epoch == 3
