@@ -113,17 +113,12 @@ def _time_axis(shapes: Ints, dim: int | None) -> tuple[int, tuple[int, ...]]:
         )
     return dim, tuple(-1 if axis == dim % ndim else size for axis, size in enumerate(first.tolist()))
 
-# %% ../../nbs/items/arrow.ipynb #93598409
+# %% ../../nbs/items/arrow.ipynb #18df18b6
 class ArrowSequences(Sequences):
-    "The rows of an Arrow list column, without a copy."
+    """The rows of a list column of pyarrow, polars or `datasets`, without a copy. Without a `dim`, time is the axis on
+    which they differ. With `gaps`, a null among the values is NaN, and otherwise an error."""
 
-    def __init__(
-        self,
-        column: object,  # A pyarrow array, a polars Series, or a column of a Hugging Face `Dataset`
-        dim: int | None = None,  # The time axis of an item; `None` is the one on which the rows differ
-        *,
-        gaps: bool = False,  # Read a null among the values as NaN, rather than refuse it?
-    ):
+    def __init__(self, column: object, dim: int | None = None, *, gaps: bool = False):
         if (found := arrow_column(column)) is None or not found.holds_sequences:
             kind = type(column).__name__ if found is None else f"column of {found.chunks().type}"
             raise TypeError(f"Expected an Arrow column with a list of numbers in each row, and got a {kind}.")
@@ -136,9 +131,7 @@ class ArrowSequences(Sequences):
         if gaps and values.null_values[rows].any():
             self._values = _Values(found, as_nan=True)
         else:
-            _refuse(
-                values.null_values[rows], 'has a null among its values. Fill it, or pass `nan="linear"` or a number.'
-            )
+            _refuse(values.null_values[rows], 'has a null value. Fill it, or pass `nan="linear"` or a number.')
         self.dim, self.item_shape = _time_axis(values.shapes[rows], dim)
         self.lens = values.shapes[rows, self.dim] * values.shapes[rows].all(1)
 
@@ -153,12 +146,8 @@ class ArrowSequences(Sequences):
     def rows(self, idxs: slice | NDArray, dtype: DTypeLike | None = None) -> Rows:
         values, rows, lens, shape = self._values, self._rows[idxs], self.lens[idxs], self.item_shape
         starts, buffers = values.starts[rows], values.buffers
-        places = zip(
-            values.run_ends.searchsorted(rows, "right").tolist(),
-            starts.tolist(),
-            (starts - lens * math.prod(shape)).tolist(),
-        )
-        views = [buffers[run][start:stop] for run, start, stop in places]
+        runs, stops = values.run_ends.searchsorted(rows, "right"), starts - lens * math.prod(shape)
+        views = [buffers[run][start:stop] for run, start, stop in zip(runs.tolist(), starts.tolist(), stops.tolist())]
         if len(shape) > 1:
             views = [view.reshape(shape) for view in views]
         return Rows(views, lens[:, None], (self.dim % len(shape),), self.dtype if dtype is None else np.dtype(dtype))
@@ -214,12 +203,9 @@ class ArrowRows(Column):
     def __repr__(self) -> str:
         return f"ArrowRows({len(self)} rows of {list(self._columns)})"
 
-# %% ../../nbs/items/arrow.ipynb #83992d45
-def passed_on_lens(
-    rows: ArrowRows | Sequence,  # The raw items
-    pick: Callable[[Mapping], object],  # What the getters make of one, down to the sequence that is to be measured
-) -> Ints | None:
-    "The length of each sequence on its first axis, if `pick` gives the very object that a row holds."
+# %% ../../nbs/items/arrow.ipynb #c64b5e22
+def passed_on_lens(rows: ArrowRows | Sequence, pick: Callable[[Mapping], object]) -> Ints | None:
+    "The length of the sequence that the getters `pick` from each row, if that is the very object that the row holds."
 
     def source_of(idx: int) -> set[str]:
         if not isinstance(row := rows[idx], Mapping):

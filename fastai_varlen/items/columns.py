@@ -241,7 +241,7 @@ def lens_by_function(func: LengthFunc | None, dataset: Indexable, describe: Call
             raise
     return checked_lens(lens, "length_func")
 
-# %% ../../nbs/items/columns.ipynb #ed37d25f
+# %% ../../nbs/items/columns.ipynb #494d5059
 class ColumnItems(Column):
     "The rows `source_places`, or all, of one column for each field, as items `(x, y)`."
 
@@ -324,9 +324,8 @@ class LiveColumn(Column):
         if source is None:
             tokenizer = next((tfm for tfm in tfms if hasattr(tfm, "get_lengths")), None)
             return None if (lens := tokenizer and tokenizer.get_lengths(self.field.items)) is None else as_lens(lens)
-        if (
-            lens := lens_by_function(source.length_func, self.dataset, partial(describe_source, self.dataset))
-        ) is not None:
+        lens = lens_by_function(source.length_func, self.dataset, partial(describe_source, self.dataset))
+        if lens is not None:
             return lens
         at = tfms.index(source)
         lens = source.known_lens(compose_tfms(items[idx], tfms[:at], split_idx=1) for idx in range(len(self.field)))
@@ -355,7 +354,7 @@ class _StagedColumn(Column):
         x = self.source.second_stage(self.first.item(idx), self.tfms, self.own.split_idx)
         return compose_tfms(x, self.own.fs[self.own.fs.index(self.source) + 1 :], split_idx=self.own.split_idx)
 
-# %% ../../nbs/items/columns.ipynb #08874b81
+# %% ../../nbs/items/columns.ipynb #49db5a19
 # fastai's transforms are matched by exact type, since a subclass may do anything
 _AS_FLOATS = (transforms.RegressionSetup, transforms.EncodedMultiCategorize)
 _LABEL_TFMS = (*_AS_FLOATS, transforms.Categorize, transforms.MultiCategorize, transforms.OneHotEncode)
@@ -410,9 +409,8 @@ def fastest_columns(live: Sequence[LiveColumn], between: Mapping[int, tuple], de
     is_stock = type(dataset) is Datasets and all(type(one.field) is TfmdLists for one in live)
     if not (live and len(live[0].field) and (is_stock or any(between.values()))):
         return []  # another kind of dataset may load its items in its own way
-    keep_labels = isinstance(live[0].field.items, ColumnItems) or any(
-        one.cache for one in sources_of(live[0].dataset).values()
-    )
+    is_cached = any(source.cache for source in sources_of(live[0].dataset).values())
+    keep_labels = is_cached or isinstance(live[0].field.items, ColumnItems)
     return [
         _StagedColumn(one.field, between[at], describe) if between.get(at) else _fastest(one, keep_labels, describe)
         for at, one in enumerate(live)

@@ -322,7 +322,7 @@ def group_by_shape(order: Ints, table: LengthTable, room: Callable, mix: float |
         order[:] = order[np.argsort(np.repeat(cells[:-1], np.diff(cells)) + rng.random(len(order)))]
     return cells
 
-# %% ../../nbs/planning/plan.ipynb #fdc48483
+# %% ../../nbs/planning/plan.ipynb #cbabe1da
 def bounds_by_size(n: int, bs: int, short_at: int, avoid_single: bool) -> Ints:
     "Batches of `bs` items, with the remainder in batch `short_at`. If `avoid_single`, it borrows a second item."
     sizes = np.full(-(-n // bs), bs)
@@ -351,7 +351,7 @@ def bounds_by_room(room: Ints) -> Ints:
     while (start := bounds[-1]) < len(room):
         tightest = accumulate(room[start : start + room.item(start)])
         is_full = tightest.item(-1) >= (size := len(tightest))
-        bounds.append(start + (size if is_full else np.count_nonzero(tightest >= counts[:size])))
+        bounds.append(start + (size if is_full else int(np.count_nonzero(tightest >= counts[:size]))))
     return np.array(bounds)
 
 
@@ -361,7 +361,7 @@ def bounds_by_area(table: LengthTable, sides: Ints, budget: float, least: int, m
     while (start := bounds[-1]) < len(sides):
         costs = table.cost_at(np.maximum.accumulate(sides[start : start + reach]))
         sizes = np.arange(1, len(costs) + 1)
-        size = np.count_nonzero((sizes * costs <= budget) & (sizes <= most) | (sizes <= least))
+        size = int(np.count_nonzero((sizes * costs <= budget) & (sizes <= most) | (sizes <= least)))
         if size == reach:
             reach *= 2
         else:

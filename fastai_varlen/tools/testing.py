@@ -27,7 +27,7 @@ from ..loaders.planned import PlannedDL, Progress, own_settings
 # %% auto #0
 __all__ = ['check_loader']
 
-# %% ../../nbs/tools/testing.ipynb #68f265e7
+# %% ../../nbs/tools/testing.ipynb #43469cb8
 _RANDOMNESS = "Draw from `self.random(epoch, ...)` or `item_uniforms`, and keep no state between calls."
 Faults = Iterator[str]
 
@@ -103,7 +103,7 @@ def _length(dl: PlannedDL, most: int | None) -> Faults:
 
 
 def _coverage(dl: PlannedDL, most: int | None) -> Faults:
-    vars(dl).pop("get_idxs", None)
+    dl.__dict__.pop("get_idxs", None)
     if sorted(dl.new(shuffle=False, drop_last=False).get_idxs()) != list(range(dl.n)):
         yield "With `shuffle=False` and `drop_last=False`, as in `get_preds`, `plan` must give every item once."
 

@@ -85,7 +85,7 @@ def test_a_mapped_file_is_neither_copied_nor_pickled(tmp_path):
     "rows, message",
     [
         ([[1.0], [2.0], None], "Row 2 .* is null"),
-        ([[1.0], [], [2.0, None]], "Row 2 .* null among its values"),
+        ([[1.0], [], [2.0, None]], "Row 2 .* null value"),
         ([[[1.0]], [[1.0]], [None]], "Row 2 .* null for a list"),
         ([[[1], [2]], [[1], [2]], [[1, 2, 3], [4]]], "Row 2 .* different lengths"),
         ([[[1]], [[1, 2]], [[1, 2], [3, 4]]], r"row 2 has \(2, 2\)"),
