@@ -40,9 +40,10 @@ lock: ## Resolve the development environment anew from settings.ini, and write r
 demo: .venv/.ready ## Train one model four ways; FOLDER=path uses your recordings
 	$(BIN)/varlen-demo $(if $(FOLDER),"$(FOLDER)")
 
+# The tests run the guides and the reference pages, and nbdev-test the other notebooks
 test: .venv/.ready ## Run the tests and the notebooks
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re '^([_.]|tutorials|reference)'
 
 # tensordict needs a newer torch than our lowest, so the tests that import it are left out
 lowest: ## Run the tests at the lowest versions that settings.ini allows; LOWEST=path uses an environment that is there
@@ -72,7 +73,7 @@ check: .venv/.ready ## Fail if the modules or the README differ from their noteb
 
 # With several workers Quarto sets the site up anew for each page, which takes twice the time
 docs: .venv/.ready ## Build the site in _docs, and check its links
-	$(QUARTO) $(BIN)/nbdev-docs --n-workers 1
+	PYTHONPATH=$(CURDIR) $(QUARTO) $(BIN)/nbdev-docs --n-workers 1
 	$(BIN)/python -m scripts.check_site _docs
 
 tutorials: .venv-peers/.ready ## Run every guide, also those that need outside data; SAVE=1 stores their outputs

@@ -3,13 +3,16 @@
 import contextlib
 import functools
 import pickle
+import pickletools
+import zipfile
 from pathlib import Path
 
 import pytest
 import torch
 from fastai.torch_core import set_seed
 
-from tests.devices.learners import LEARNERS, answer
+import fastai_varlen.all as varlen
+from tests.devices.learners import LEARNERS, XS, YS, answer
 from tests.toys import quiet, run_python
 
 # Their loaders have no items to take one at a time
@@ -65,3 +68,12 @@ for name, (item, expected) in pickle.load(open("expected.pickle", "rb")).items()
     print("answered")
 """)
     assert printed.count("answered") == len(LEARNERS)
+
+
+def test_an_export_names_almost_only_public_classes():
+    varlen.seq_learner(varlen.SeqDataLoaders.from_arrays(XS, YS, bs=4)).export("model.pkl")
+    with zipfile.ZipFile("model.pkl") as archive:
+        (data,) = (archive.read(name) for name in archive.namelist() if name.endswith("data.pkl"))
+    named = {tuple(arg.split()) for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    ours = {name for module, name in named if module.startswith("fastai_varlen")}
+    assert "BucketDL" in ours and len(inner := ours - set(varlen.__all__)) <= 3, inner

@@ -187,6 +187,16 @@ def plain(task="classes", **kwargs):
     return Learner(arrays(xs, ys), nn.Sequential(*body, *head), **kwargs), xs[0]
 
 
+def forecast():
+    dls = varlen.SeqDataLoaders.from_arrays(XS, window=8, horizon=2, bs=32)
+    return varlen.seq_learner(dls, "cnn", config=SMALL["cnn"]), XS[1]
+
+
+def backbone():
+    dls = varlen.AudioDataLoaders.from_folder("audio", spec=recordings(), valid_pct=0.34, bs=2)
+    return varlen.seq_learner(dls, "timm/test_resnet", config={"pretrained": False}), Path("audio/a/0.wav")
+
+
 def answer(learn, name, item):
     """What a user would ask of that kind of learner, as a tensor."""
     with learn.no_bar():
@@ -212,6 +222,12 @@ LEARNERS = {
     "resized tagger": partial(built_in, task="tags", loaders={"pad": varlen.Interpolate(8)}),
     "sliding windows": partial(built_in, loaders={"window": 32}),
     "scaled by item": partial(built_in, normalize="item"),
+    "labels for windows": partial(built_in, task="tags", loaders={"window": 4, "window_label": "last"}),
+    "forecast": forecast,
+    "default": lambda: (varlen.seq_learner(arrays()), XS[0]),
+    "stock layers": plain,
+    "stock layers for tags": partial(plain, "tags", metrics=accuracy),
+    "timm backbone": backbone,
     "rocket": partial(built_in, "rocket"),
     "static values": partial(with_static, "cnn"),
     "stream": stream,
