@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #e26b9848
+# %% ../nbs/all.ipynb #ad0c45b4
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -22,7 +22,6 @@ from .collab.interactions import *
 from .collab.learner import *
 from .collab.loaders import *
 from .collab.models import *
-from .collab.sampler import *
 from .core import *
 from .datablock.blocks import *
 from .datablock.dicts import *

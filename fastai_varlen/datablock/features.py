@@ -44,7 +44,7 @@ from fastai_varlen.tables import (
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/features.ipynb #9edf3bb0
+# %% ../../nbs/datablock/features.ipynb #b724e107
 MAX_CATEGORIES = 1024
 
 
@@ -59,25 +59,15 @@ def _texts(column: pd.Series) -> tuple[Ints, list[str | None]]:
 
 def is_categorical(column: pd.Series) -> bool:
     "Text counts as numbers if most of it is, so that a stray `n/a` is reported and makes no categories of ages."
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return True
-    if column.dtype.kind in "biufmM" or infer_dtype(column) in (
-        "decimal",
-        "floating",
-        "integer",
-        "mixed-integer-float",
-    ):
-        return False
+    if (kind := infer_dtype(column)) not in ("string", "mixed", "mixed-integer", "boolean") or column.dtype.kind == "b":
+        return kind in ("categorical", "date", "bytes")
     cells = pd.Series(column[~blank_cells(column)].astype(str).unique())
     return len(cells) <= 10 or pd.to_numeric(cells.str.replace(",", ""), errors="coerce").notna().mean() < 0.8
 
 
 def _check_categories(n: int, name: Hashable) -> None:
     if n > MAX_CATEGORIES:
-        raise ValueError(
-            f"{name!r} has {n:,} categories, and each would be an input of its own. Merge the rare ones, down to "
-            f"{MAX_CATEGORIES:,} at most, or leave it out if it is an id."
-        )
+        raise ValueError(f"{name!r} has {n:,} categories. Merge them to {MAX_CATEGORIES:,}, or leave out an id.")
 
 # %% ../../nbs/datablock/features.ipynb #df0cae84
 @dataclass(eq=False)
@@ -259,7 +249,7 @@ class OneHot:
             wide[first + places, np.arange(x.shape[1])] = one.codes[places] == x[one.at]
         return np.moveaxis(wide, -1, self.dim)
 
-# %% ../../nbs/datablock/features.ipynb #a1bdd7a6
+# %% ../../nbs/datablock/features.ipynb #dd018050
 class TensorChannels(TensorSeq):
     "A sequence whose categories are drawn as strips under its numbers."
 
@@ -298,7 +288,7 @@ class ToChannels(ToSeq):
     "A `ToSeq` for items with categorical channels."
 
     one_hot: OneHot
-    fitted = ("schema", "means", "one_hot")
+    fitted = (*ToSeq.fitted, "one_hot")  # type: ignore[assignment]
 
     @property
     def n_indicators(self) -> int:

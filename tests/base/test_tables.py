@@ -113,7 +113,7 @@ def test_ids_that_look_alike_or_have_merged_are_named(load):
         load(table(file=["P1", "p1", "P2", "p2"]))
     with pytest.raises(ValueError, match=r"'\\xe9' and 'e\\u0301'"):
         load(table(file=["é", unicodedata.normalize("NFD", "é"), "a", "b"]))
-    with pytest.raises(ValueError, match=f"{2**53} and {2**53 + 1} would be one"):
+    with pytest.raises(ValueError, match="too large to be exact"):
         load(with_a_blank_row(table(file=[2**53, 2**53 + 1, 1, 2])))
     load(table(file=[2**53, 2**53 + 1, 1, 2]))
 
@@ -121,7 +121,7 @@ def test_ids_that_look_alike_or_have_merged_are_named(load):
 def test_groups_that_look_alike_or_have_merged_are_named():
     with pytest.raises(ValueError, match="'site' holds both 'N' and 'n'"):
         GroupSplitter("site")(table(site=list("NnSW")))
-    with pytest.raises(ValueError, match="would be one"):
+    with pytest.raises(ValueError, match="too large to be exact"):
         recordings(with_a_blank_row(table(site=[2**53, 2**53 + 1, 1, 2])), group_col="site")
 
 

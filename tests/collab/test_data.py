@@ -11,7 +11,7 @@ from fastai.torch_core import set_seed
 from scipy.stats import chisquare
 
 from fastai_varlen.all import HistoryDataLoaders, Interactions, NegativeSampler, RankingDataLoaders
-from fastai_varlen.collab import sampler as sampler_module
+from fastai_varlen.collab import interactions
 
 
 def pairs_of(data):
@@ -132,7 +132,7 @@ def test_a_random_split_follows_its_seed_and_favours_no_place():
 def both_ways(request, monkeypatch):
     """Small data has a table of seen pairs, and large data has none."""
     if request.param == "search":
-        monkeypatch.setattr(sampler_module, "_MAX_TABLE", 0)
+        monkeypatch.setattr(interactions, "_MAX_TABLE", 0)
 
 
 COUNTS = np.array([40, 1, 25, 3, 9, 14, 2, 6])
@@ -161,7 +161,7 @@ def test_uniform_draws_are_the_same_with_a_table_and_without(monkeypatch, n_item
     users, items = rng.integers(4, size=300), rng.integers(n_items - 1, size=300)
     uniforms = np.hstack([rng.random((6, 200)), np.full((6, 1), 1 - 2**-53)])
     looked_up = NegativeSampler(users, items, n_items=n_items).draw(np.arange(6), uniforms)
-    monkeypatch.setattr(sampler_module, "_MAX_TABLE", 0)
+    monkeypatch.setattr(interactions, "_MAX_TABLE", 0)
     assert (NegativeSampler(users, items, n_items=n_items).draw(np.arange(6), uniforms) == looked_up).all()
     assert looked_up.dtype == np.int64 and (looked_up[:, -1] == n_items - 1).all()
 
