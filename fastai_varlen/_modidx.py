@@ -3571,8 +3571,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'fastai_varlen/packed/tensor.py'),
                                              'fastai_varlen.packed.tensor.Uneven.__deepcopy__': ( 'packed/tensor.html#uneven.__deepcopy__',
                                                                                                   'fastai_varlen/packed/tensor.py'),
-                                             'fastai_varlen.packed.tensor.Uneven.__format__': ( 'packed/tensor.html#uneven.__format__',
-                                                                                                'fastai_varlen/packed/tensor.py'),
                                              'fastai_varlen.packed.tensor.Uneven.__iter__': ( 'packed/tensor.html#uneven.__iter__',
                                                                                               'fastai_varlen/packed/tensor.py'),
                                              'fastai_varlen.packed.tensor.Uneven.__len__': ( 'packed/tensor.html#uneven.__len__',

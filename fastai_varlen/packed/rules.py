@@ -824,9 +824,9 @@ def _recurrent(func: Callable, x: Any, hx: Any, weights: Sequence[Tensor], *sett
         state = [torch.cat(parts) for parts in zip(*last)]
     return x._like(move(data, 0, back=True).unsqueeze(x.batch_dim)), *(one.index_select(1, back) for one in state)
 
-# %% ../../nbs/packed/rules.ipynb #0b6494b8
+# %% ../../nbs/packed/rules.ipynb #c4a5da39
 ACCELERATOR_FACTOR = 32  # How many more steps an accelerator does in the time that a call takes: an estimate
-_ATTENTION_CALL, _SUM_CALL = 2e6, 500  # The products, and the steps, that a CPU does in the time of one more call
+_ATTENTION_CALL, _SUM_CALL = 5e5, 500  # The products, and the steps, that a CPU does in the time of one more call
 
 
 def _in_rectangles(run: Callable, xs: Sequence[Packed], costs: Ints, call_cost: float) -> Packed:

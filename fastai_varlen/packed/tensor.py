@@ -299,7 +299,7 @@ class Layout:
         "Each item's value at all of its places: the transpose of `sums`."
         return take(values, axis, self.on(values.device).items)
 
-# %% ../../nbs/packed/tensor.ipynb #68144da4
+# %% ../../nbs/packed/tensor.ipynb #d0758201
 @dataclass
 class Views:
     "Tensors that would share their memory in torch."
@@ -378,8 +378,7 @@ class Uneven(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"{type(self).__name__}(shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
-    def __format__(self, spec: str) -> str:
-        return repr(self)
+    __format__ = object.__format__
 
     def __deepcopy__(self, memo: dict) -> Any:
         return self.detach().clone()
@@ -687,15 +686,14 @@ def each_item(func: Callable, args: tuple, kwargs: dict, call: Callable | None =
     except (RuntimeError, IndexError, ValueError) as error:
         refuse(f"`{name}` does not run item by item ({error})")
 
-# %% ../../nbs/packed/tensor.ipynb #ee3b5188
+# %% ../../nbs/packed/tensor.ipynb #9752b8a3
 _VIEWS = """__getitem__ chunk contiguous data detach expand_as flatten mT moveaxis movedim narrow permute reshape select
 split squeeze swapaxes swapdims transpose unbind unflatten unsqueeze view"""  # Those with a rule
 TAKING_SIZES: set[Callable] = set()  # The rules whose arguments may hold a `TimeSize` or a `PerItem`
 
 
 def name_of(func: Callable) -> str:
-    name = getattr(func, "__name__", str(func))
-    owner: Any = getattr(func, "__self__", None)
+    name, owner = getattr(func, "__name__", str(func)), getattr(func, "__self__", func)
     return getattr(owner, "fget", owner).__name__ if name == "__get__" else name
 
 
@@ -787,6 +785,8 @@ def unreadable(like: Tensor, problem: str) -> PerItem:
 
 def dispatch(func: Callable, types: tuple, args: tuple, kwargs: dict) -> Any:
     "The result of any torch function that has an `Uneven` or a `TimeSize` among its arguments."
+    if torch.compiler.is_compiling():  # the layouts change with each batch, and the gaps behind autograd's back
+        return torch.compiler.disable(dispatch)(func, types, args, kwargs)
     if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
         refuse("a custom `autograd.Function` is called")  # it would lose the gradient
     if len(types) > 1:
