@@ -48,7 +48,7 @@ def _channel_sets(n_channels: int, n_dilations: int) -> Tensor:
     chosen = torch.rand(*shape, n_channels).topk(slots).indices
     return torch.where(torch.arange(slots) < sizes, chosen, n_channels).mT.contiguous()
 
-# %% ../../nbs/nn/rocket.ipynb #7402f32f
+# %% ../../nbs/nn/rocket.ipynb #29e25d59
 class RocketKernels(Part, kind="rocket kernels"):
     "From `(bs, channels, time)`, padded on the right, to `(bs, n_out)` shares. Call `fit` first."
 
@@ -104,29 +104,32 @@ class RocketKernels(Part, kind="rocket kernels"):
         self.dilation_of_bias.copy_(torch.from_numpy(dilations.repeat(counts)))
         self._read_buffers()
 
-    def _outputs(self, x: Tensor, level: int, dilation: int) -> Tensor:
-        "`(bs, 84, time)`, for `x` whose padding is zeros."
-        steps, offsets = (torch.arange(n, device=x.device) for n in (x.shape[-1], N_TAPS))
-        taps = F.pad(x, (dilation * (N_TAPS // 2),) * 2)[..., steps + dilation * offsets[:, None]]
+    def _outputs(self, x: Tensor, taps: Tensor, level: int, weights: Tensor) -> Tensor:
+        "`(bs, 84, time)`, from the `(bs, channels, 9, time)` taps of `x`."
         if not self.is_rounded:  # weights of an earlier release, whose sums are taken in one fixed order
             sums = (sum(F.pad(tap, (0, 0, 0, 1))[:, slot] for slot in self.channels[level]) for tap in taps.unbind(2))
             return cast(Tensor, sum(map(torch.mul, sums, self.taps)))
-        reads = (self.channels[level, ..., None] == torch.arange(self.n_in, device=x.device)).to(x.dtype).sum(0)
-        levels = ((taps - x[:, :, None]) * self.gains[level]).round().clamp(-_MAX_LEVEL, _MAX_LEVEL)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return (self.taps * reads).permute(1, 2, 0).flatten(1) @ levels.flatten(1, 2)
+            return weights @ ((taps - x) * self.gains[level]).round().clamp(-_MAX_LEVEL, _MAX_LEVEL).flatten(1, 2)
 
     def forward(self, x: Tensor, lens: Tensor) -> Tensor:
-        steps, ends = torch.arange(x.shape[-1], device=x.device), lens[:, None, None]
-        x, features = fill_padding(x.detach().to(self.taps.dtype), lens), []
-        for level, (dilation, rows) in enumerate(self.dilations.items()):
-            reach, is_inner = dilation * (N_TAPS // 2), (torch.arange(N_KERNELS, device=x.device)[:, None] + level) % 2
-            margins = torch.where(ends > 2 * reach, reach, 0) * is_inner
-            counted = (steps >= margins) & (steps < ends - margins)
-            outputs = torch.where(counted, self._outputs(x, level, dilation), -torch.inf)
-            hits = (outputs[:, None] > self.biases[rows[0] : rows[-1] + 1]).sum(-1, dtype=torch.float32)
-            features.append(hits / (ends - 2 * margins).clamp(min=1).transpose(1, 2))
-        return torch.cat(features, 1).flatten(1).to(x.dtype) + (0 * x).sum((1, 2))[:, None]  # a NaN must show
+        # What is small is worked out for all dilations at once, which keeps an export's graph short
+        x, ends, gap = fill_padding(x.detach().to(self.taps.dtype), lens), lens[:, None, None], 4 * max(self.dilations)
+        steps, kernels, channels = (torch.arange(n, device=x.device) for n in (x.shape[-1], N_KERNELS, self.n_in))
+        dilations = self.dilation_of_bias[[rows[0] for rows in self.dilations.values()], None, None]
+        places = gap + steps + dilations * (kernels[:N_TAPS, None] - N_TAPS // 2)
+        is_inner = (kernels[: len(dilations), None, None] + kernels[:, None]) % 2
+        margins = (torch.where(ends[:, None] > 8 * dilations, 4 * dilations, 0) * is_inner).transpose(0, 1)
+        reads = (self.channels[..., None] == channels).to(x.dtype).sum(1)
+        weights = (reads[..., None] * self.taps.permute(1, 2, 0)).flatten(2)
+        wide, middle, depth, features = F.pad(x, (gap, gap)), x[:, :, None], torch.minimum(steps, ends - 1 - steps), []
+        for level, (rows, margin) in enumerate(zip(self.dilations.values(), margins.unbind())):
+            outputs = self._outputs(middle, wide[..., places[level]], level, weights[level])
+            hits = torch.where(depth >= margin, outputs, -torch.inf)[:, None] > self.biases[rows[0] : rows[-1] + 1]
+            features.append(hits.sum(-1, dtype=torch.float32))
+        levels = [level for level, rows in enumerate(self.dilations.values()) for _ in rows]
+        shares = torch.cat(features, 1) / (ends - 2 * margins[levels, :, :, 0].transpose(0, 1)).clamp(min=1)
+        return shares.flatten(1).to(x.dtype) + (0 * x).sum((1, 2))[:, None]  # a NaN must show
 
 # %% ../../nbs/nn/rocket.ipynb #df413c79
 _STEPS_AT_ONCE = 8192

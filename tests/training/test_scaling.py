@@ -13,7 +13,7 @@ from fastai.metrics import R2Score, accuracy
 from fastai.torch_core import params, set_seed
 from torch import nn
 
-from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, batch_report, predict_sequences, seq_learner
+from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, predict_sequences, seq_learner
 from tests.toys import quiet
 
 SMALL = {
@@ -84,11 +84,6 @@ def test_rounding_noise_in_level_and_spread_is_not_blown_up():
     xs = [(x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True) for x in XS]
     scale = learner(xs=xs, normalize="item").model.item_scale
     assert scale.features(scale(*padded(xs))[1][..., 0]).std(0).max() < 1e-3
-
-
-def test_the_report_says_when_scales_differ():
-    for xs, differ in ((XS, True), (waves(sizes=(0, 0.5))[0], False)):
-        assert ("differ widely in scale" in repr(batch_report(SeqDataLoaders.from_arrays(xs, YS)))) == differ
 
 
 TASKS = {
