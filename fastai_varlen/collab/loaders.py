@@ -250,7 +250,7 @@ def weights_of(data: Interactions, wgts: Any) -> NDArray[np.float64]:
         raise ValueError("`wgts` is 0 in every training row, so there is nothing to train on.")
     return weights / weights.max()
 
-# %% ../../nbs/collab/loaders.ipynb #2ce5becc
+# %% ../../nbs/collab/loaders.ipynb #2875eeb9
 class NegSampleDL(InteractionDL):
     "A row for each interaction: the user, the item, and `n_neg` items that the user has not seen."
 
@@ -308,9 +308,7 @@ class NegSampleDL(InteractionDL):
 
     def __iter__(self) -> Iterator[Batch]:
         if self.n_candidates and self.viewing.learner and not (self.viewing.labels or self.viewing.peeking):
-            raise TypeError(
-                "Nothing picks among the `n_candidates`. Use `ranking_learner`, or add `RankingCallback()`."
-            )
+            raise TypeError("Nothing picks among the `n_candidates`. Add `RankingCallback()` to the learner.")
         return super().__iter__()
 
     def prepare_epoch(self, epoch: int) -> None:

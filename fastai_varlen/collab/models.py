@@ -274,7 +274,7 @@ def _takes_packed(body: nn.Module) -> bool:
     "Is it made of our layers? Any other gets a rectangle, whose padding a causal body never reads."
     return all(map(_takes_packed, body)) if isinstance(body, MaskedSequential) else getattr(body, "takes_packed", False)
 
-# %% ../../nbs/collab/models.ipynb #f36c17bf
+# %% ../../nbs/collab/models.ipynb #cb556f37
 class NextItemModel(nn.Module):
     "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
@@ -305,9 +305,7 @@ class NextItemModel(nn.Module):
         )
         codes, items, lens = rows.steps(), plain(items), rows.lens
         if lens.min() < 1:
-            raise ValueError(
-                f"History {int(lens.argmin())} of the batch is empty, so nothing can be predicted from it."
-            )
+            raise ValueError(f"History {int(lens.argmin())} of the batch is empty. Give it an item.")
         if items.shape[1]:  # one look-up, since the gradient of each is as large as the table
             steps, candidates = self.items.of(torch.cat([codes, items.flatten()])).split([len(codes), items.numel()])
             candidates = candidates.unflatten(0, items.shape)

@@ -61,7 +61,7 @@ from fastai_varlen.tables import (
 # %% auto #0
 __all__ = ['SeqTargetBlock']
 
-# %% ../../nbs/datablock/targets.ipynb #587b3940
+# %% ../../nbs/datablock/targets.ipynb #697fd282
 _FEW = 10  # Distinct values that are never too many for classes
 _NUMBER = re.compile(r"[-−+($€£ ]*\d[\d .,'\xa0\u202f]*(e[-+]?\d+| [a-z°/]{1,4})?[-)%$€£ ]*", re.IGNORECASE)
 
@@ -88,19 +88,14 @@ def _refuse_doubt(name: str, values: NDArray, for_classes: str, for_amounts: str
 
 def _refuse_numbers_as_text(labels: Sequence[Hashable], n: int, name: str) -> None:
     "One cell such as `1,5` or `n/a` makes pandas read a column of amounts as text."
-    numbers = [one for one in labels if isinstance(one, str) and _NUMBER.fullmatch(one)]
-    if len(numbers) <= len(labels) / 2:
+    if sum(isinstance(one, str) and bool(_NUMBER.fullmatch(one)) for one in labels) <= len(labels) / 2:
         return
-    parsed = pd.to_numeric(pd.Series(labels, dtype=object), errors="coerce").to_numpy(np.float64)
-    is_few = len(labels) <= 2 * _FEW
-    if (is_few or n >= 2 * len(labels)) if _are_whole(parsed) else (is_few and n >= 4 * len(labels)):
-        return
-    raise ValueError(
-        f"{name} holds numbers as text, such as {labels[int(np.isnan(parsed).argmax())]!r}. For amounts, convert them, "
-        "or check `decimal`, `thousands` and `na_values` of `read_csv`. For classes, pass `y_block=CategoryBlock`."
-    )
+    parsed, is_few = pd.to_numeric(boxed(labels), errors="coerce").astype(np.float64), len(labels) <= 2 * _FEW
+    if not ((is_few or n >= 2 * len(labels)) if _are_whole(parsed) else (is_few and n >= 4 * len(labels))):
+        fix = "Check `decimal`, `thousands` and `na_values` of `read_csv`, or pass `y_block=CategoryBlock`."
+        raise ValueError(f"{name} holds numbers as text, such as {labels[int(np.isnan(parsed).argmax())]!r}. {fix}")
 
-# %% ../../nbs/datablock/targets.ipynb #76caa5fb
+# %% ../../nbs/datablock/targets.ipynb #bd5980d3
 _AT_ONCE = 2**17  # Steps, since a target may be a mapped file
 _MIN_JUDGED = 30  # The steps that it takes to doubt a dtype
 
@@ -161,17 +156,15 @@ def _steps_are_classes(counts: Counter, sample: Sequence[NDArray]) -> bool:
     if infer_dtype(list(counts)) not in ("integer", "floating", "mixed-integer-float"):
         return True
     values, steps = np.array(sorted(counts)), [one.astype(np.float64) for one in sample]
+    moves = np.abs(np.concatenate(list(map(np.diff, steps))))
+    if len(values) > _FEW and moves.any() and moves[moves > 0].mean() < 0.4 * np.concatenate(steps).std():
+        return False  # a reading or a countdown moves in small steps, and tags jump
     verdict = _are_classes(values, np.array([counts[one] for one in values.tolist()]))
-    moves = np.concatenate([[], *map(np.diff, steps)])
-    if len(values) > _FEW and (np.abs(moves) == 1).mean() > 0.5:  # a countdown, such as the cycles left
-        return False
-    if verdict or len(values) == 1 or counts.total() < _MIN_JUDGED:
-        return verdict or values.dtype.kind != "f"
-    if len(values) <= _FEW or not moves.any() or moves[moves != 0].std() > 0.7 * np.concatenate(steps).std():
+    if not verdict and len(values) > 1 and counts.total() >= _MIN_JUDGED:
         _refuse_doubt("The target", values, "SeqTargetBlock(regression=False)", "SeqTargetBlock(regression=True)")
-    return False
+    return verdict or values.dtype.kind != "f"
 
-# %% ../../nbs/datablock/targets.ipynb #ad19d25b
+# %% ../../nbs/datablock/targets.ipynb #0f284f84
 class ToSteps(SeqSource):
     "Turn a target into a `TensorSteps` or a `TensorTranscript`. It carries the settings of its `SeqTargetBlock`."
 
@@ -210,9 +203,7 @@ class ToSteps(SeqSource):
         "Find the task, the vocabulary and the loss."
         labels = self._scan(targets, describe, comment)
         if self.has_values and not self.aligned:
-            raise ValueError(
-                "A transcript holds labels, and these targets hold floats or rows. Convert them to labels."
-            )
+            raise ValueError("A transcript holds labels, and these targets hold floats or rows.")
         if self.vocab is None and not self.has_values:
             are_names = self.aligned and not self.is_text  # in a transcript, case and spaces count
             vocab = sorted_labels(set(map(_label, labels)) if are_names else labels)
@@ -285,9 +276,7 @@ class ToSteps(SeqSource):
         known, (codes, found) = self.vocab.o2i, pd.factorize(steps)  # a missing label has the code -1
         labels = [label if label in known else _label(label) for label in found.tolist()]
         if unknown := [label for label in labels if label not in known and label != IGNORE_INDEX]:
-            raise KeyError(
-                f"The label {unknown[0]!r} of {describe_item()} is not in the vocabulary. Add it to `vocab`."
-            )
+            raise KeyError(f"The label {unknown[0]!r} of {describe_item()} is not in the vocabulary, `vocab`.")
         ids = np.array([*(known.get(label, IGNORE_INDEX) for label in labels), IGNORE_INDEX], np.int64)[codes]
         if not self.aligned and (ids == IGNORE_INDEX).any():
             raise ValueError(f"The transcript of {describe_item()} has a missing label. Remove or fill it.")
@@ -304,15 +293,14 @@ class ToSteps(SeqSource):
         decoded.vocab = list(self.vocab)
         return decoded
 
-# %% ../../nbs/datablock/targets.ipynb #ea1dd99d
+# %% ../../nbs/datablock/targets.ipynb #e99ff00c
 class _EncodedWindows(StoredColumn):
     "Encodes each window when it is fetched, since all of them together may not fit in memory."
 
     def __init__(self, targets: TargetWindows, tfm: ToSteps, kind: type):
         self.targets, self.tfm, self.kind = targets, tfm, kind
 
-    @property
-    def lens(self) -> Ints:
+    def lens_along(self, dim: object) -> Ints:
         return self.targets.windows.lens
 
     def item(self, idx: int) -> Tensor:
@@ -391,7 +379,7 @@ def _weights(cells: Iterable[Mapping | Iterable]) -> dict[Hashable, float]:
 def _bands(amounts: Sequence[float] | NDArray) -> list[int]:
     return np.ceil(pd.Series(amounts, dtype=float).rank(pct=True) * _N_BANDS).fillna(0).astype(int).tolist()
 
-# %% ../../nbs/datablock/targets.ipynb #5b406ed8
+# %% ../../nbs/datablock/targets.ipynb #82018ce4
 @dataclass
 class Targets:
     "What `read_targets` found."
@@ -449,14 +437,11 @@ class Targets:
             if self.kind == "classification" and self.is_inferred:
                 block = MultiCategoryBlock(vocab=list(self.block.type_tfms[0].vocab))
                 return Targets(boxed([[label] for label in ys.tolist()]), block).merge(keys)
-            raise ValueError(
-                f"The target is {shown(ys[other])} in {describe(other)}, and {shown(ys[key[0]])} in "
-                f"{describe(key[0])}, of the same item. Keep one row, or for several classes pass "
-                "`y_block=MultiCategoryBlock`."
-            )
+            found = " and ".join(f"{shown(ys[at])} in {describe(at)}" for at in (other, key[0]))
+            raise ValueError(f"The target is {found}, of one item. Keep one, or pass `y_block=MultiCategoryBlock`.")
         return self[np.array([key[0] for key in keys], np.int64)]
 
-# %% ../../nbs/datablock/targets.ipynb #e52fe200
+# %% ../../nbs/datablock/targets.ipynb #a6f1631e
 def _as_array(ys: Any) -> NDArray:
     "One array of numbers if the targets fit in one, and else an array of objects."
     if isinstance(ys, pd.DataFrame):
@@ -491,42 +476,31 @@ def _is_label_set(y: Collection) -> bool:
     return values.ndim == 1 and (not len(values) or values.dtype.kind != "f") and len(set(y)) == len(y)
 
 
-def _step_axis(ys: Collection, lens: Ints | None, per_step: bool | None) -> int | None:
+def _step_axis(ys: Any, lens: Ints | None, per_step: bool | None) -> int | None:
     "The time axis of `ys`, if they hold a target for each step."
-    if lens is None or lens.ndim > 1 or per_step is False or isinstance(ys, pd.DataFrame):
+    first = None if per_step is False or isinstance(ys, pd.DataFrame) else next(iter(ys))
+    if lens is None or lens.ndim > 1 or not is_several(first) or isinstance(first, Set | Mapping):
         return 0 if per_step else None
-    if not is_several(first := next(iter(ys))) or isinstance(first, Set | Mapping):
-        return 0 if per_step else None
-    shapes = [np.shape(y) for y in ys]
+    shapes = list(map(np.shape, ys))
     fits = {dim: np.array([shape[dim] if shape else -1 for shape in shapes]) == lens for dim in (0, -1)}
     dim, fit = max(fits.items(), key=lambda pair: pair[1].sum())
-    if fit.all():
-        if per_step is None and len(lens) > 1 and not np.ptp(lens) and _may_be_vectors(_as_array(ys)):
-            raise ValueError(
-                f"Every item has {lens[0]} steps and {lens[0]} targets. Pass `y_block=SeqTargetBlock` if they are one "
-                "for each step, or `y_block=RegressionBlock` or `MultiCategoryBlock` if they are for the whole item."
-            )
-        return dim
-    is_near = fit.mean() > 0.5 and len(set(lens[fit].tolist())) > 1
-    if per_step or is_near or (len(set(shapes)) > 1 and not all(y is None or _is_label_set(y) for y in ys)):
-        raise ValueError(
-            f"Item {fit.argmin()} has {lens[fit.argmin()]} steps and a target of shape {shapes[fit.argmin()]}. Give "
-            "it a target for each step; or pass `y_block=SeqTargetBlock(aligned=False)` for transcripts, or "
-            "`MultiCategoryBlock` for label sets."
-        )
-    return None
+    if fit.all() and per_step is None and len(lens) > 1 and not np.ptp(lens):  # they may be for the whole item
+        is_text = (rows := _as_array(ys)).dtype.kind not in "biuf"
+        are_marks = all(map(_is_label_set, rows)) if is_text else _are_marks(rows) and lens[0] <= 32
+        if are_marks or not (is_text or _are_whole(rows[~np.isnan(rows)])):
+            fix = "Pass `y_block=SeqTargetBlock` for one a step, or else `RegressionBlock` or `MultiCategoryBlock`."
+            raise ValueError(f"Every item has {lens[0]} steps and as many targets. {fix}")
+    is_near = per_step or (fit.mean() > 0.5 and len(set(lens[fit].tolist())) > 1)
+    if not fit.all() and (is_near or (len(set(shapes)) > 1 and not all(y is None or _is_label_set(y) for y in ys))):
+        found = f"Item {fit.argmin()} has {lens[fit.argmin()]} steps and a target of shape {shapes[fit.argmin()]}"
+        fix = "pass `y_block=SeqTargetBlock(aligned=False)` for transcripts, or `MultiCategoryBlock` for label sets"
+        raise ValueError(f"{found}. Give it a target for each step, or {fix}.")
+    return dim if fit.all() else None
 
 
 def _are_marks(ys: NDArray) -> bool:
     "Is it a row of 0s and 1s for each item?"
     return ys.ndim == 2 and ys.dtype.kind in "biuf" and bool(np.isin(ys, (0, 1)).all())
-
-
-def _may_be_vectors(ys: NDArray) -> bool:
-    "Could these rows, which are as long as the inputs, be amounts or labels of a whole item?"
-    if ys.dtype.kind not in "biuf":
-        return all(map(_is_label_set, ys))
-    return not _are_whole(ys[~np.isnan(ys)]) or (_are_marks(ys) and ys.shape[1] <= 32)
 
 
 def _cell_labels(cell: Any, delimiter: str | None, where: Callable[[], str]) -> dict[Hashable, float]:
@@ -550,7 +524,7 @@ def _parsed(ys: NDArray) -> NDArray:
             cells |= {text: ast.literal_eval(text.strip())} if re.fullmatch(r"\s*[\[{].*[\]}]\s*", text) else {}
     return _as_array([cells.get(text, text) for text in ys]) if cells else ys
 
-# %% ../../nbs/datablock/targets.ipynb #4956ece6
+# %% ../../nbs/datablock/targets.ipynb #aea19a99
 @dataclass
 class _Reader:
     "Reads the targets of whole items."
@@ -565,23 +539,18 @@ class _Reader:
         return self.block is not None and type(self.block.type_tfms[0]) in (MultiCategorize, SoftCategorize)
 
     def refuse_missing(self, missing: NDArray, ys: NDArray) -> None:
-        if (rows := np.flatnonzero(missing.reshape(len(ys), -1).any(1))).size:
-            raise ValueError(
-                f"The target of {self.describe(rows[0])} is {shown(ys[rows[0]])}. Label it or leave it out."
-            )
+        for at in np.flatnonzero(missing.reshape(len(ys), -1).any(1)):
+            raise ValueError(f"The target of {self.describe(at)} is {shown(ys[at])}. Label it or leave it out.")
 
-    def checked_vocab(self, labels: Iterable[Hashable], item_of: Callable[[Hashable], int]) -> list[Hashable]:
+    def checked_vocab(self, labels: Collection, item_of: Callable[[Hashable], int]) -> list[Hashable]:
         if self.vocab is None:
-            refuse_lookalikes(labels := list(labels), self.name, "list all labels as `vocab=`")
+            refuse_lookalikes(labels, self.name, "list all labels as `vocab=`")
             if not labels:
                 raise ValueError(f"{self.name} holds no label.")
             return sorted_labels(labels)
-        known = set(self.vocab)
-        if "#na#" not in known and (unknown := [label for label in labels if label not in known]):
-            raise ValueError(
-                f"The label {shown(unknown[0])} of {self.describe(item_of(unknown[0]))} is not among the {len(known)} "
-                "in the vocabulary. Pass every label as `vocab=`."
-            )
+        if "#na#" not in (known := set(self.vocab)) and (unknown := [one for one in labels if one not in known]):
+            found = f"The label {shown(unknown[0])} of {self.describe(item_of(unknown[0]))}"
+            raise ValueError(f"{found} is not among the {len(known)} in the vocabulary. Pass every label as `vocab=`.")
         return list(self.vocab)
 
     def with_vocab(self, vocab: list[Hashable], default: Callable[..., TransformBlock]) -> TransformBlock:
@@ -659,7 +628,7 @@ class _Reader:
             raise ValueError(f"{self.name} holds lists of whole numbers, such as {ys[0].tolist()}. {fix}")
         return Targets(ys, RegressionBlock(), True)
 
-# %% ../../nbs/datablock/targets.ipynb #a8cffdff
+# %% ../../nbs/datablock/targets.ipynb #b7a96daa
 def _step_targets(ys: Any, block: TransformBlock, reader: _Reader) -> Targets:
     values = boxed(map(_as_cell, _as_array(ys) if isinstance(ys, Tensor | pd.DataFrame) else ys))
     reader.refuse_missing(pd.isna(values), values)
@@ -688,9 +657,7 @@ def read_targets(
     if not (n := len(ys) if isinstance(ys, Collection) and is_several(ys) else 0) or (
         lens is not None and n != len(lens)
     ):
-        raise ValueError(
-            f"`ys` is {n} target(s){'' if lens is None else f', for {len(lens)} items'}. Give one for each."
-        )
+        raise ValueError(f"`ys` is {n} target(s). Give one for each{'' if lens is None else f' of {len(lens)}'}.")
     if vocab is not None and y_block is not None:
         raise ValueError("Pass `vocab` or `y_block`, not both. A block takes a vocabulary of its own.")
     names = list(map(_label, ys.columns)) if isinstance(ys, pd.DataFrame) and ys.columns.dtype.kind != "i" else None

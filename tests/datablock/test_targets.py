@@ -129,6 +129,8 @@ def test_step_labels_are_read_by_the_same_rules():
         assert load(ys) == ["0", "1"]
     assert load([np.arange(n) % 3.0 for n in (20, 30)]) == ["0", "1", "2"]
     assert load([np.arange(n)[::-1] for n in range(50, 70)]) == "amounts"
+    assert load([np.arange(n)[::-1].clip(max=25) for n in range(90, 99)]) == "amounts"
+    assert len(load([RNG.integers(30, size=n) for n in range(90, 99)])) == 30
     assert load([["up ", "down", "up"], ["up"]]) == ["down", "up"]
     with pytest.raises(ValueError, match=r"'Up' and 'up'.*SeqTargetBlock\(vocab="):
         load([["up", "Up"], ["up"]])
