@@ -42,12 +42,10 @@ from ..batch.show import as_drawable
 from ..core import ChangesLens, Ints, check_count, needs_lens
 from ..draws import DrawScope, load_named, scan
 from ..items import columns as cols
-from ..items.arrow import ArrowRows
 from ..items.ragged import Sequences, StoredColumn
 from .planned import PlannedDL, is_split
 from ..planning import plan as planning
 from ..planning.plan import Batching, CostFunc, LengthTable, Plan, as_weights, item_costs, longest
-from ..tables import arrow_table
 from ..tfms.augment import run_beside_lens, with_lens_of, without_lens
 from ..tfms.dicts import MeasureDict, PadDict, collate_with
 from ..tfms.pad import PadBatch, ShapeFields, Shaper, is_text_padder, with_shape_fields
@@ -418,7 +416,7 @@ class Part(NamedTuple):
     field: int
     entry: KeyPath | None = None  # Of a dict; `None` is the field as a whole
 
-# %% ../../nbs/loaders/bucket.ipynb #6d54a3ee
+# %% ../../nbs/loaders/bucket.ipynb #976647da
 class BucketDL(SequenceDL):
     "A `TfmdDL` that groups items by length, and pads them unless `before_batch` says otherwise."
 
@@ -538,13 +536,7 @@ class BucketDL(SequenceDL):
     def cut(self, order: Ints) -> Plan:
         return self.batching.cut(order, self.length_table())
 
-    def __iter__(self) -> Iterator:
-        is_sure = self.in_memory and not (self._lens_given or self.length_func)
-        if self.budget is None or self.one_ordered_batch or is_sure or not self.n:
-            return super().__iter__()
-        return map(partial(_warn_if_over_budget, self), super().__iter__())
-
-# %% ../../nbs/loaders/bucket.ipynb #ce77ad2d
+# %% ../../nbs/loaders/bucket.ipynb #8594520a
 def _scanned_tfms(dl: BucketDL) -> list[Transform]:
     "Transforms from the first with `out_lens` on are not run: `lens_after` asks them instead."
     return list(takewhile(lambda tfm: not isinstance(tfm, ChangesLens), dl.after_item.fs))
@@ -558,15 +550,9 @@ def _known_lens(dl: BucketDL, part: Part, shaper: Shaper) -> Ints | None:
     if part.entry is None and live and (lens := live[part.field].lens) is not None:
         return lens
     is_untouched = all(type(tfm) is ToTensor for tfm in _scanned_tfms(dl)) and _is_stock(dl, "create_item")
-    if not isinstance(shaper, PadDict) or not is_untouched:
+    if not (isinstance(shaper, PadDict) and is_untouched and live):
         return None
-
-    def entry_lens(path: KeyPath) -> Ints | None:
-        if column is None and len(path) == 1 and arrow_table(source := getattr(dl.dataset, "source", None)):
-            return ArrowRows(source).lens(str(path[0]))  # a `Dataset` that was given straight to the loader
-        return None if column is None else column.entry_lens(path)
-
-    found = [dl.once(("entry", part.field, path), partial(entry_lens, path)) for path in shaper.measured]
+    found = [dl.once((part.field, path), partial(live[part.field].entry_lens, path)) for path in shaper.measured]
     return np.max(found, axis=0) if found and all(lens is not None for lens in found) else None  # type: ignore[arg-type]
 
 
@@ -658,7 +644,7 @@ def parts_are_at_hand(self: BucketDL) -> bool:
         return True
     return all(_known_lens(self, part, shaper) is not None for part, shaper in parts.items())
 
-# %% ../../nbs/loaders/bucket.ipynb #260c1517
+# %% ../../nbs/loaders/bucket.ipynb #7ca04c96
 def check_settings(dl: Any, bs: int, kwargs: Mapping[str, Any]) -> None:
     "Refuse settings for buckets that are wrong or would be unused, before any item is read."
     is_first = "_origin" not in kwargs
@@ -701,26 +687,7 @@ def snap_to(dl: SequenceDL, widths: dict[int, tuple[int, ...]]) -> None:
         ours.snap_to = widths
         dl.before_batch.fs = dl.before_batch.fs.map(lambda tfm: ours if tfm is shared else tfm)
 
-
-def _warn_if_over_budget(dl: BucketDL, batch: tuple) -> tuple:
-    "Lengths that the user gave, or that a transform changes without saying so, may be too short."
-    at, shaper = next(iter(dl.input_shapers().items()))
-    data = x.data if isinstance(x := fields_of(batch)[at], Padded) else x
-    if not isinstance(data, Tensor | DictBatch) or isinstance(shaper.dim, tuple) or data.shape[0] < 2 * dl.min_bs:
-        return batch
-    if dl.plans_packed or dl.viewing.steps:
-        widths = np.asarray(x.extent.lens if hasattr(x, "extent") else getattr(x, "lens", [0]))
-    else:
-        widths = np.full(data.shape[0], data.width if isinstance(data, DictBatch) else data[0].shape[shaper.dim])
-    if item_costs(widths, dl.cost).sum() > dl.budget:
-        warnings.warn(
-            "A batch exceeds the `budget`, since its items are longer than planned. Correct `lens` or `length_func`, "
-            "or give the transform that lengthens them an `out_lens` method.",
-            stacklevel=2,
-        )
-    return batch
-
-# %% ../../nbs/loaders/bucket.ipynb #d8f99e96
+# %% ../../nbs/loaders/bucket.ipynb #1f8f95a7
 def _weights(dl: BucketDL) -> NDArray | None:
     wgts: Any = dl.wgts
     if callable(func := wgts):
@@ -751,10 +718,7 @@ def _classes(dl: SequenceDL) -> NDArray:
         is_soft = issubclass(dl.field_kinds()[-1], TensorMultiCategory)  # any share of a label counts
         if labels.ndim <= 2 and (is_soft or np.isin(labels, (0, 1)).all()):
             return labels.astype(np.int64 if labels.ndim == 1 else bool)
-    raise ValueError(
-        "`balance=True` needs a class or a set of labels as each item's last field, and these have no target, or "
-        "amounts or sequences. Pass a weight for each item as `wgts=`."
-    )
+    raise ValueError("`balance=True` needs classes, and these have no target, or amounts or sequences. Pass `wgts=`.")
 
 
 def cheap_labels(dl: SequenceDL, idxs: Ints) -> NDArray | None:

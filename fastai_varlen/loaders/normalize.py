@@ -16,16 +16,15 @@ from torch import Tensor
 
 from ..batch.core import Padded, Sample, fields_of, like_sample, plain
 from ..core import check_count
-from ..items.columns import StoredColumn
 from ..items.missing import check_finite, keeps_nan
-from .bucket import SequenceDL, first_batch, input_shapers, peek_batches
+from .bucket import first_batch, input_shapers, peek_batches
 from ..packed.tensor import PackedTensor
 from ..tfms.augment import PaddedTransform, as_padded
 
 # %% auto #0
 __all__ = ['MaskedStats', 'SeqNormalize']
 
-# %% ../../nbs/loaders/normalize.ipynb #3fb8d456
+# %% ../../nbs/loaders/normalize.ipynb #9eb8d7dc
 class MaskedStats:
     "The running mean and population variance of each channel, over the real steps that are not NaN."
 
@@ -84,14 +83,10 @@ class MaskedStats:
         "As `levels`, each item's standard deviation."
         return torch.from_numpy(np.reshape(self._items, (-1, 2, self.mean.numel()))[:, 1])
 
-    def small_spread(self, n_channels: int | None = None) -> float:
-        "The spread that a quarter of the items stay under, in standard deviations of the channel. NaN if all are flat."
-        shares = (self.spreads / self.std.flatten())[:, :n_channels]
-        return float(shares.where(shares > 0, torch.nan).nanquantile(0.25, 0).nanmedian()) if self._items else math.nan
-
     def differ_widely(self, n_channels: int | None = None) -> bool:
-        "Would scaling each item help? Only the first `n_channels` count."
-        return self.small_spread(n_channels) < 0.05
+        "In the first `n_channels`, do a quarter of the items vary by under 0.05 of their channel's standard deviation?"
+        shares = (self.spreads / self.std.flatten())[:, :n_channels]
+        return bool(self._items and shares.where(shares > 0, torch.nan).nanquantile(0.25, 0).nanmedian() < 0.05)
 
 # %% ../../nbs/loaders/normalize.ipynb #474cb6a7
 def training_stats(dl: TfmdDL, fields: Sequence[int] = (0,), max_items: int | None = 1024) -> dict[int, MaskedStats]:
@@ -186,20 +181,8 @@ class SeqNormalize(PaddedTransform):
         data = scale(batch.data, *self._shaped(batch.data, shape[1:], field))
         return batch.with_data(data if field in self.copied else torch.where(batch.data_mask, data, batch.data))
 
-# %% ../../nbs/loaders/normalize.ipynb #88e367b3
+# %% ../../nbs/loaders/normalize.ipynb #3fcd2089
 def channels_first(batch: Padded) -> list[Tensor]:
     "The items without their padding, on the host, each as `(channels, time)`."
     items = batch.with_data(plain(batch.data).cpu()).unpad()
     return [item.movedim(batch.batch_dims[-1] - 1, -1)[None].flatten(0, -2) for item in items]
-
-
-def cheap_scales(dl: SequenceDL, max_items: int = 256) -> MaskedStats | None:
-    "The statistics of some of the items, if they are real-valued sequences that need no loading."
-    if not (dl.in_memory or (dl.columns and isinstance(dl.columns[0], StoredColumn))):
-        return None
-    stats = MaskedStats(by_item=True)
-    for (x, *_), _ in peek_batches(dl, max_items):
-        if not isinstance(x, Padded) or isinstance(x.dim, tuple) or not x.data.is_floating_point():
-            return None
-        stats.add(x)
-    return stats

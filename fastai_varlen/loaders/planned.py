@@ -35,17 +35,11 @@ from ..planning.shards import Shard
 # %% auto #0
 __all__ = ['PlannedDL']
 
-# %% ../../nbs/loaders/planned.ipynb #2d6bd4f8
+# %% ../../nbs/loaders/planned.ipynb #109e3087
 STAGES = ("after_item", "before_batch", "after_batch")
 _FASTAI = {"dataset", "verbose", "do_setup", *DataLoader._methods, *inspect.signature(TfmdDL.__init__).parameters}
 _PASSED_BY_FASTAI = {"process", "shuffled", "seq_len"}  # by `Interpretation`, `tta` and `TextDataLoaders`
-_PLAN_IT = "This loader plans its own batches. Subclass `PlannedDL` and override `plan`, or pass `get_idxs=`."
-_ADVICE = {
-    **dict.fromkeys(("sampler", "batch_sampler", "shuffle_fn", "sample", "create_batches"), _PLAN_IT),
-    "collate_fn": "That is for `BucketDL`. Here, pass a function as `create_batch=`.",
-    "sort_func": "Pass a function of the raw item as `length_func=`.",
-    "res": "Pass the lengths as `lens=`.",
-}
+_NOT_OURS = {"self", "kwargs", "shuffle_fn", "sample", "create_batches"}  # a plan does the work of the last three
 
 
 @cache
@@ -59,25 +53,22 @@ def _own_names(cls: type) -> tuple[str, ...]:
 
 def loader_argument_names(cls: type) -> set[str]:
     "Every keyword that the loader class takes. Each may also come with the prefix `val_`."
-    return ({*_FASTAI, *_PASSED_BY_FASTAI} - {"self", "kwargs", *_ADVICE}) | {*_own_names(cls)}
+    return ({*_FASTAI, *_PASSED_BY_FASTAI} - _NOT_OURS) | {*_own_names(cls)}
 
 
 def _check_arguments(cls: type, kwargs: Mapping[str, object]) -> None:
     known = loader_argument_names(cls)
-    for given, value in kwargs.items():
-        if (name := given.removeprefix("val_")) not in known and not (name in _ADVICE and value is None):
+    for given in kwargs:
+        if (name := given.removeprefix("val_")) not in known:
             near = "".join(f"Did you mean `{one}`?" for one in difflib.get_close_matches(name, sorted(known), 1))
-            raise TypeError(f"{cls.__name__} does not take `{given}=`. {_ADVICE.get(name, near)}".strip())
+            raise TypeError(f"{cls.__name__} does not take `{given}=`. {near}".strip())
 
 
 def own_settings(dl: object) -> dict[str, Any]:
     "The current value of each argument that the class of `dl` adds to fastai's."
     cls: type = type(dl)
     if missing := [name for name in _own_names(cls) if name not in vars(dl) and not hasattr(cls, name)]:
-        raise TypeError(
-            f"{cls.__name__} takes `{missing[0]}` and does not keep it, so its clones would lose it. "
-            f"Set `self.{missing[0]}` before calling `super().__init__`."
-        )
+        raise TypeError(f"{cls.__name__} takes `{missing[0]}` and does not keep it. Clones need `self.{missing[0]}`.")
     return {name: getattr(dl, name) for name in _own_names(cls)}
 
 
@@ -333,7 +324,7 @@ class PlannedDL(TfmdDL):
         view.__dict__, view.viewing = self.__dict__, replace(self.viewing, **changes)
         return view
 
-# %% ../../nbs/loaders/planned.ipynb #01c1d68b
+# %% ../../nbs/loaders/planned.ipynb #277c9325
 def _cached(dl: PlannedDL, name: Hashable, key: object, work: Callable[[], Result]) -> Result:
     if name not in dl._plans or dl._plans[name][0] != key:
         dl._plans[name] = key, work()
@@ -428,13 +419,7 @@ def __iter__(self: PlannedDL) -> Iterator[Any]:
     batches = _fetched(self, plan[todo], plan.with_values(draw_keys(plan.flat()))[todo], self.epoch)
     yield from run_pass(self, batches, start + len(todo), self.shuffle or self.training, shard.n_ranks if shard else 1)
 
-
-@patch
-def randomize(self: PlannedDL) -> None:
-    # Our own passes never call this, and fastai's `DistributedDL` does before anything else
-    raise RuntimeError(f"To train a {type(self).__name__} on several processes, add `VarLenCallback()`.")
-
-# %% ../../nbs/loaders/planned.ipynb #5057cc7f
+# %% ../../nbs/loaders/planned.ipynb #e1b8f947
 def _fetched(dl: PlannedDL, plan: Plan, keys: Plan, epoch: int) -> Iterable[tuple[Any, Ints]]:
     "Each batch of `plan` with the keys of the items that it kept, from the workers if there are any."
     if not len(plan) or not (dl.fake_l.num_workers or dl.pin_memory):
@@ -503,10 +488,7 @@ def _load_samples(dl: PlannedDL, idxs: Ints) -> list[Any]:
             samples.append(sample)
             kept.append(key)
         elif not (dl.training or dl.viewing.peeking) or dl.frozen:
-            raise ValueError(
-                f"A transform skipped {dl.describe(idx)} outside training, which would shift the predictions "
-                "onto other items. Remove it from the source instead."
-            )
+            raise ValueError(f"A transform skipped {dl.describe(idx)} outside training. Remove it from the source.")
     scope.idx, scope.keys = None, np.array(kept)
     return samples
 
@@ -568,7 +550,7 @@ def _one_pass(self: PlannedDL) -> None:
 # Under a launcher, fastai would gather and expect equal shapes
 PlannedDL.to_detach = lambda self, b, cpu=True, gather=True: to_detach(b, cpu, gather=False)
 
-# %% ../../nbs/loaders/planned.ipynb #4aeca7ad
+# %% ../../nbs/loaders/planned.ipynb #7bbbaf79
 def loader_copy(dl: PlannedDL, **changes: object) -> Any:
     "A shallow copy of `dl`, with those attributes changed. It shares the position, and its workers fetch from it."
     other = dl.view()
@@ -605,12 +587,7 @@ def is_split(kwargs: Mapping[str, object]) -> bool:
 
 
 @patch
-def new(
-    self: PlannedDL,
-    dataset: Any = None,  # `None` is the same one
-    cls: type | None = None,  # Of the clone
-    **kwargs: Any,  # The settings to change
-) -> Any:
+def new(self: PlannedDL, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
     "A clone with the same settings, but for `kwargs`. On another `dataset` it forgets what described this one."
     if self.n and "_types" not in vars(self):
         self._one_pass()

@@ -191,7 +191,7 @@ class Stream(Column):
             raise IndexError(f"The stream has no item {min(missing)}.")
         return [found[at] for at in idxs] if np.ndim(which) else found[idxs[0]]
 
-# %% ../../nbs/loaders/stream.ipynb #6dc496e5
+# %% ../../nbs/loaders/stream.ipynb #8909bee7
 CANNOT_RESUME = (
     "The stream cannot resume exactly: it now gives other items than it did before the state was taken. Seed the "
     "source's shuffling, or go on without `load_state_dict`, which starts a new pass."
@@ -271,12 +271,14 @@ def _buffer_batches(dl: StreamDL, turn: int, reader: Reader, mark: Mark, exact: 
             if exact and at.costs not in (None, costs):
                 raise RuntimeError(CANNOT_RESUME)
             buffer.before_iter()
+            if (whole := buffer.fetcher) != buffer.fetch:
+                buffer.fetch = whole  # set up once for the buffer
             keys = plan.with_values(draw_keys(plan.flat()))
             for done in range(at.n_done if at.plan == checksum else 0, len(plan)):  # other settings start it again
                 yield at._replace(costs=costs, plan=checksum, n_done=done + 1), partial(fetch, plan[done], keys[done])
             buffer = dl  # frees its items before the next are read
 
-# %% ../../nbs/loaders/stream.ipynb #c39b3a5e
+# %% ../../nbs/loaders/stream.ipynb #95a96ea8
 class Place(NamedTuple):
     "Where one process stands in a stream."
 
@@ -348,10 +350,7 @@ def _start(dl: StreamDL, reader: Reader) -> tuple[Place, int]:
     if not dl.progress.resumed:
         return Place(place.turn + 1, n_done=place.n_done), 0
     if place.readers[1:] != ours[1:]:
-        raise ValueError(
-            f"This state was taken with {place.readers[1]} process(es) of {place.readers[2]} reader(s), and cannot "
-            f"go on with {ours[1]} of {ours[2]}. Launch as before, with the same `num_workers`."
-        )
+        raise ValueError("This state has other readers. Launch as before, with the same `num_workers`.")
     return Place(place.turn if dl.n_batches is None else 0), place.n_done  # another process saved it
 
 

@@ -322,7 +322,7 @@ def group_by_shape(order: Ints, table: LengthTable, room: Callable, mix: float |
         order[:] = order[np.argsort(np.repeat(cells[:-1], np.diff(cells)) + rng.random(len(order)))]
     return cells
 
-# %% ../../nbs/planning/plan.ipynb #cbabe1da
+# %% ../../nbs/planning/plan.ipynb #69de52b4
 def bounds_by_size(n: int, bs: int, short_at: int, avoid_single: bool) -> Ints:
     "Batches of `bs` items, with the remainder in batch `short_at`. If `avoid_single`, it borrows a second item."
     sizes = np.full(-(-n // bs), bs)
@@ -393,16 +393,6 @@ def mend_short(bounds: Ints, least: int) -> Ints:
     return mended
 
 
-def bounds_by_sum(costs: NDArray, budget: float, least: int, most: int) -> Ints:
-    "Batches of `least` to `most` items that each take items while their costs add up to no more than `budget`."
-    totals = np.concatenate([[0], np.cumsum(costs)])
-    ends = np.searchsorted(totals, totals[:-1] + budget, side="right") - 1
-    bounds = [0]
-    while (start := bounds[-1]) < len(costs):
-        bounds.append(min(max(int(ends[start]), start + least), start + most, len(costs)))
-    return np.array(bounds)
-
-
 def _first_within(order: Ints, costs: NDArray, start: int, limit: float) -> int | None:
     "The first place from `start` on whose item costs no more than `limit`."
     reach = 64
@@ -414,7 +404,7 @@ def _first_within(order: Ints, costs: NDArray, start: int, limit: float) -> int 
 
 
 def fill_by_sum(order: Ints, costs: NDArray, budget: float, least: int, most: int, wanted: int) -> Ints:
-    "As `bounds_by_sum`, but a batch with fewer than `wanted` items takes later ones that fit, which changes `order`."
+    "Batches whose costs add up to `budget` at most. One with fewer than `wanted` items moves later ones up."
     bounds, reach, cheapest = [0], 64, costs[order].min()
     while (start := bounds[-1]) < len(order):
         totals = costs[order[start : start + min(reach, most)]].cumsum()
@@ -514,7 +504,7 @@ def resolve_seed(seed: int | None) -> int:
     check_count("seed", seed, least=0)
     return int(seed)
 
-# %% ../../nbs/planning/plan.ipynb #5dbb1612
+# %% ../../nbs/planning/plan.ipynb #41499cb1
 @dataclass(frozen=True)
 class Batching:
     "The settings of `plan_batches`, checked once, and the planning that they govern."
@@ -583,7 +573,7 @@ class Batching:
         if self.budget is None:
             bounds = np.append(np.arange(0, n, self.size), n)
         elif self.packed:
-            bounds = bounds_by_sum(table.costs[order], self.budget, self.min_bs, self.max_bs or n)
+            bounds = fill_by_sum(order, table.costs, self.budget, self.min_bs, self.max_bs or n, wanted=1)
         else:
             bounds = bounds_by_room(self.room(table.costs[order]).clip(max=n))
         return _split_to_fit(self, table, order, mend_short(bounds, self.min_bs))

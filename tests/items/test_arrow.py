@@ -13,7 +13,7 @@ from fastai.data.block import CategoryBlock, DataBlock
 from fastai.data.transforms import IndexSplitter, ItemGetter
 from fastai.learner import load_learner
 
-from fastai_varlen.all import ArrowRows, BucketDL, DictBlock, PadDict, SeqDataLoaders, seq_learner
+from fastai_varlen.all import ArrowRows, DictBlock, SeqDataLoaders, seq_learner
 from fastai_varlen.items.arrow import ArrowSequences
 
 RNG = np.random.default_rng(0)
@@ -150,17 +150,9 @@ def test_a_dict_block_reads_lengths_without_a_scan_unless_the_getter_changes_the
     dblock = DataBlock(blocks, get_items=get_items, get_x=get_x, get_y=ItemGetter("label"), splitter=IndexSplitter([0]))
     dls = dblock.dataloaders(ds, bs=8, num_workers=0)
     assert dls.train.lens.tolist() == [len(ids[:cut]) for ids in list(ds["input_ids"])[1:]]
-    assert (len(calls) < 60) == (cut is None)
+    assert (len(calls) < 60) == (cut is None and get_items is ArrowRows)
     x, y = dls.train.batch_of([0])
     assert x["input_ids"].tolist() == [ds[1]["input_ids"][:cut]] and y.tolist() == [ds[1]["label"]]
-
-
-def test_a_loader_on_a_dataset_reads_lengths_from_its_offsets(monkeypatch):
-    ds, read, get = tokenized(), [], datasets.Dataset.__getitem__
-    lens = list(map(len, ds["input_ids"]))
-    monkeypatch.setattr(datasets.Dataset, "__getitem__", lambda self, idx: read.append(idx) or get(self, idx))
-    dl = BucketDL(ds, bs=8, before_batch=PadDict(pad_keys={"input_ids": 0, "mask": 0}), num_workers=0)
-    assert dl.lens.tolist() == lens and len(read) < 5
 
 
 def test_arrow_rows_give_nested_lists_their_shape_and_name_a_null():

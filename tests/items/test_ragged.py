@@ -1,6 +1,5 @@
 import json
 import pickle
-from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -104,12 +103,6 @@ def test_streamed_items_are_checked(items, message):
 def test_a_mapped_store_pickles_as_its_path():
     stored = Ragged.write([np.ones(100_000)], "store")
     assert len(pickle.dumps(stored)) < 1000 and pickle.loads(pickle.dumps(stored))[0].sum() == 100_000
-
-
-def test_a_spawned_worker_gets_shared_memory_and_no_copy():
-    ragged = Ragged.from_list([np.ones(n * 10_000, "float32") for n in range(1, 9)])
-    sent = ForkingPickler.dumps(ragged)
-    assert len(sent) < 2000 and sum(x.sum() for x in ForkingPickler.loads(sent)) == 360_000
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int64"])

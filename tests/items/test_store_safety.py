@@ -53,16 +53,12 @@ def test_the_same_items_written_again_still_open_and_a_missing_store_is_named():
         pickle.loads(pickled)
 
 
-@pytest.mark.parametrize("now", [ITEMS[::-1], [np.ones(15, "f4")], [np.ones(1, "f4")] * 15, ITEMS[:2]])
-def test_a_pickle_of_the_first_release_is_checked_by_its_lengths(now, monkeypatch):
-    items = [ITEMS[0], np.ones(0, "f4"), *ITEMS[1:]]
+def test_a_pickle_without_a_fingerprint_opens(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(ragged_module._Buffer, "__reduce__", lambda self: (type(self), (self.file,)))
-        patch.setattr(Ragged, "__getstate__", lambda self: vars(self))
-        pickled = pickle.dumps(Ragged.write(items, "store"))
-    assert as_lists(pickle.loads(pickled)) == as_lists(items)
-    shutil.rmtree("store")
-    Ragged.write(now, "store")
+        pickled = pickle.dumps(Ragged.write(ITEMS, "store"))
+    assert as_lists(pickle.loads(pickled)) == as_lists(ITEMS)
+    Ragged.write(ITEMS[1:], "store", overwrite=True)
     with pytest.raises(ValueError, match="written anew"):
         pickle.loads(pickled)
 

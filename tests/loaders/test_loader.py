@@ -123,9 +123,8 @@ def test_wrong_lens_are_refused(lens, message):
         toy_dls(lens=lens)
 
 
-def test_lens_that_understate_draw_a_warning_and_still_pad_right():
-    with pytest.warns(UserWarning, match="longer than planned"):
-        batches = batch_lengths(BucketDL(DATA, lens=[1] * 60, budget=10))
+def test_lens_that_understate_still_pad_right():
+    batches = batch_lengths(BucketDL(DATA, lens=[1] * 60, budget=10))
     assert sorted(sum(batches, [])) == sorted(LENGTHS)
 
 

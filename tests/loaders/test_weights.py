@@ -108,7 +108,7 @@ def test_a_packing_learner_trains_on_the_draws_and_predicts_each_item_once(tmp_p
 @pytest.mark.parametrize(
     "kwargs, message",
     [
-        ({"wgts": np.ones(7)}, "7 values, but there are 120"),
+        ({"wgts": np.ones(7)}, "7 values for 120"),
         ({"wgts": np.where(np.arange(N) == 33, np.nan, 1)}, "nan for item 33"),
         ({"wgts": -np.ones(N)}, "-1.0 for item 0"),
         ({"wgts": np.arange(N) < 20}, "weight of 0"),
