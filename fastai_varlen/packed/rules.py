@@ -62,12 +62,12 @@ def _check_lens(x: Packed, too_short: Any, what: str) -> None:
             f"{x.places.lens[too_short.argmax()]} step(s) where it meets {what}. Lengthen or leave out such items."
         )
 
-# %% ../../nbs/packed/rules.ipynb #8acc6cf4
+# %% ../../nbs/packed/rules.ipynb #ae952be1
 def _cleared(row: Tensor, places: Layout, axis: int, value: float = 0) -> Tensor:
     "`row` with `value` in its gaps. Autograd is not told."
     if places.size > places.n_real:
         row = row.clone() if 0 in row.stride() else row
-        tensor.fill(row.data, axis, places.on(row.device).gaps, value)
+        tensor.fill(row.data, axis, places.gaps(row.device), value)
     return row
 
 
@@ -76,7 +76,7 @@ def _guarded(row: Tensor, places: Layout, axis: int) -> Tensor:
 
     def clear(grad: Tensor | None) -> Tensor | None:
         if grad is not None and grad.requires_grad:  # for a second derivative
-            return grad.index_fill(axis, places.on(grad.device).gaps, 0)
+            return grad.index_fill(axis, places.gaps(grad.device), 0)
         return grad if grad is None else _cleared(grad, places, axis)
 
     if row.requires_grad and places.size > places.n_real:
@@ -88,7 +88,7 @@ def _with_weights(x: Packed, run: Callable[[Tensor], Tensor]) -> Packed:
     "The result of `run`, which treats each step by itself but has weights that all steps share."
     return x._like(_guarded(run(_cleared(x.row, x.places, x.time_dim)), x.places, x.time_dim))
 
-# %% ../../nbs/packed/rules.ipynb #4013a067
+# %% ../../nbs/packed/rules.ipynb #98eb0326
 _PROPERTIES = """requires_grad grad_fn is_leaf is_cuda is_cpu is_mps is_meta is_nested is_sparse is_quantized layout
 _version is_floating_point is_complex is_inference is_pinned get_device element_size ndimension new new_zeros new_ones
 new_empty new_full new_tensor"""
@@ -162,13 +162,6 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
 @_rule("expand_as")
 def _expand_as(func: Callable, x: Tensor, other: Tensor) -> Any:
     return x * torch.ones_like(other, dtype=x.dtype)
-
-
-@_rule(F.dropout1d, F.dropout2d)
-def _drop_channels(func: Callable, x: Packed, p: float, training: bool, inplace: bool) -> Any:
-    if x.batch_dim or x.time_dim < 2:
-        return NotImplemented
-    return x * func(x.row.new_ones(*x.shape[:2], *[1] * (x.ndim - 2)), p) if training else x
 
 # %% ../../nbs/packed/rules.ipynb #71d2de83
 @_rule("permute")
@@ -279,7 +272,7 @@ def _cat(func: Callable, tensors: Sequence[Any], dim: int = 0) -> Any:
 
 tensor.TAKING_SIZES.update([_ask_row, _reshape])
 
-# %% ../../nbs/packed/rules.ipynb #3da5042d
+# %% ../../nbs/packed/rules.ipynb #f0df7b56
 def _is_narrow(lens: Ints, gap: int) -> bool:
     "Is a gap of that size small beside the items?"
     return gap <= 8 or 2 * gap * len(lens) <= lens.sum()
@@ -332,21 +325,16 @@ def _flip(func: Callable, x: Packed, *args: Any, dims: Any = None) -> Any:
 def _pad(func: Callable, x: Packed, pad: Sequence[int], mode: str, value: float | None) -> Any:
     amounts, at, old = [*pad, *[0] * (2 * x.ndim - len(pad))], 2 * (x.ndim - 1 - x.time_dim), x.places
     (before, after), amounts[at : at + 2] = amounts[at : at + 2], (0, 0)
-    too_short = mode != "constant" and (old.lens <= (0 if mode == "replicate" else max(before, after))).any()
-    if too_short or min(before, after) < 0 or any(amounts[2 * (x.ndim - 1 - x.batch_dim) :][:2]):
+    if mode != "constant" or min(before, after) < 0 or any(amounts[2 * (x.ndim - 1 - x.batch_dim) :][:2]):
         return NotImplemented
-    row = func(x.row, amounts[: len(pad)], mode, value) if any(amounts) else x.row
-    wide = old if old.least_room >= before + after else old.spaced(before + after)
+    row = func(x.row, amounts, mode, value) if any(amounts) else x.row
+    if not before + after:
+        return x._like(row)
+    wide = old if old.room.min() >= before + after else old.spaced(before + after)
     places = wide.derive(np.where(old.lens > 0, old.lens + before + after, 0), wide.starts, wide.size + before + after)
-    if mode == "constant":
-        move = old.once((places.key, before), lambda: Move(old.places, wide.places + before, old.size, places.size))
-        row = move(row, x.time_dim) if before + after else row
-        return x._like(row.index_fill(x.time_dim, move.indices(0, row.device)[1], value) if value else row, places)
-    slots = places.lens + places.room
-    steps, n = ranges(0 * slots - before, slots), np.repeat(old.lens, slots)
-    steps = {"reflect": n - 1 - abs(n - 1 - abs(steps)), "replicate": steps, "circular": steps % n}[mode].clip(0, n - 1)
-    (index,) = to_device(row.device, steps + np.repeat(old.starts, slots))
-    return x._like(_guarded(take(row, x.time_dim, index), places, x.time_dim), places)
+    move = old.once((places.key, before), lambda: Move(old.places, wide.places + before, old.size, places.size))
+    row = move(row, x.time_dim)
+    return x._like(row.index_fill(x.time_dim, move.indices(0, row.device)[1], value) if value else row, places)
 
 # %% ../../nbs/packed/rules.ipynb #ac88c82c
 def _over_time(x: Packed, dims: Dims) -> list[int] | None:
@@ -422,7 +410,7 @@ def _softmax(func: Callable, x: Packed, dim: Any = None, *, _stacklevel: int = 3
     total = (weights := shifted.exp()).sum(dim, True).clamp(min=0.5)  # only an empty item has less than 1
     return (shifted - total.log() if "log" in func.__name__ else weights / total).to(dtype or x.dtype)
 
-# %% ../../nbs/packed/rules.ipynb #81da8f8d
+# %% ../../nbs/packed/rules.ipynb #4aa94041
 def _is_image(x: Any, func: Callable, *others: object) -> bool:
     "Is `x` packed as `(bs, channels, ...)`, with time among the axes that `func` slides along?"
     return _only_packed(x, *others) and x.ndim == 3 + ("2d" in func.__name__) and x.batch_dim == 0 and x.time_dim > 1
@@ -472,7 +460,7 @@ def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: 
 
     def plan() -> tuple[Layout | None, Ints, Ints]:
         if stride == 1 and before + after == span - 1 and old.size:  # the usual case, which keeps the lengths
-            places = None if old.least_room >= max(ends) else old.spaced(max(ends))
+            places = None if old.room.min() >= max(ends) else old.spaced(max(ends))
             return places, old.lens, (places or old).starts
         lens = (old.lens + (before + after - span + (stride - 1) * ceil)) // stride + 1
         lens -= ceil and (lens - 1) * stride >= old.lens + before
@@ -487,7 +475,7 @@ def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: 
     places, lens, starts = old.once((span, stride, ends, ceil), plan)
     return _laid_out(x, places or old, run, lens, starts, gaps)
 
-# %% ../../nbs/packed/rules.ipynb #41edfe02
+# %% ../../nbs/packed/rules.ipynb #258b69a0
 _FEW_CHANNELS = 12  # With fewer, copying the windows for one product beats a product for each tap
 
 
@@ -556,20 +544,22 @@ def _conv(func: Callable, x: Any, weight: Tensor, bias: Any = None, stride: Any 
           dilation: Any = 1, groups: int = 1) -> Any:  # fmt: skip
     if not _is_image(x, func, weight, bias):
         return NotImplemented
-    same, kernel, on_cpu = padding == "same", _kernel(x, weight), x.device.type == "cpu"
-    strides, skips, pads = _pairs(x, stride, dilation, 0 if isinstance(padding, str) else padding, of_height=(1, 1, 0))
-    spans = [(size - 1) * step + 1 for size, step in zip(kernel.shape[2:], skips)]
+    same, pads = padding == "same", 0 if isinstance(padding, str) else padding
+    sizes, strides, skips, pads = _pairs(x, weight.shape[2:], stride, dilation, pads, of_height=(1, 1, 1, 0))
+    spans = [(size - 1) * step + 1 for size, step in zip(sizes, skips)]
     ends = [((span - 1) // 2, span // 2) if same else (pad, pad) for span, pad in zip(spans, pads)]
     if groups == 1 and max(*spans, *strides) == 1 and not any(pads):
         return _with_weights(x, lambda row: F.linear(row.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1))
-    if not on_cpu or (kernel.shape[:2] == (groups, 1) and groups > 1):
-        run = _channels_last(x, F.conv2d, kernel, bias, strides, "same" if same else pads, skips, groups)
+    if not x.row.is_cpu or (groups > 1 and weight.shape[:2] == (groups, 1)):
+        run = _channels_last(x, F.conv2d, _kernel(x, weight), bias, strides, "same" if same else pads, skips, groups)
     elif groups > 1 or x.row.numel() < tensor.SMALL or x.dtype.itemsize < 4 or torch.is_autocast_enabled("cpu"):
         run = partial(_contiguously, func, weight, bias, stride, padding, dilation, groups)
     elif x.ndim == 3 and strides[1] == 1 and not _is_narrow(x.places.lens, ends[1][0]):
         return _conv_without_gaps(x, weight, bias, skips[1], ends[1])
     else:
-        run = partial(_as_image, partial(_by_products, kernel, bias, strides, skips, spans, ends), x.time_dim)
+        run = partial(
+            _as_image, partial(_by_products, _kernel(x, weight), bias, strides, skips, spans, ends), x.time_dim
+        )
     return _slide(x, run, spans[1], strides[1], ends[1])
 
 
@@ -583,11 +573,11 @@ def _conv_transpose(func: Callable, x: Any, weight: Tensor, bias: Any = None, st
     reach = (size - 1) * skip + 1 - pad + extra
     lens, gap = np.where(old.lens > 0, (old.lens - 1) * step + reach - pad, 0), -(-max(reach, 2 * pad, 1) // step)
     _check_lens(x, lens < 1, "a transposed convolution")
-    places = old if old.least_room >= gap else old.spaced(gap)
+    places = old if old.room.min() >= gap else old.spaced(gap)
     run = partial(_contiguously, func, weight, bias, stride, padding, output_padding, groups, dilation)
     return _laid_out(x, places, run, lens, places.starts * step)
 
-# %% ../../nbs/packed/rules.ipynb #46b2e9b0
+# %% ../../nbs/packed/rules.ipynb #3259c643
 @_rule(F.max_pool1d, F.max_pool2d)
 def _max_pool(func: Callable, x: Packed, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1,
               ceil_mode: bool = False, return_indices: bool = False) -> Any:  # fmt: skip
@@ -620,24 +610,21 @@ def _avg_pool(func: Callable, x: Packed, kernel_size: Any, stride: Any = None, p
 
 @_rule(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_max_pool1d, F.adaptive_max_pool2d)
 def _adaptive_pool(func: Callable, x: Packed, output_size: Any, return_indices: bool = False) -> Any:
-    if return_indices or not _is_image(x, func) or not x.dtype.is_floating_point:
-        return NotImplemented
     ((height, count),), time = _pairs(x, output_size, of_height=[1]), x.time_dim
-    others = (height, None) if time == 3 else (None, height)
+    if return_indices or not count or not _is_image(x, func) or not x.dtype.is_floating_point:
+        return NotImplemented
     reduce = partial(_sum, torch.mean) if "avg" in func.__name__ else partial(_extreme, torch.amax)
     if count == height == 1:
         return reduce(x, list(range(2, x.ndim)), True)
-    if count is None:
-        return x._like(func(x.row, others))
     # Each window, and they may overlap, becomes an item
     edges = x.places.lens[:, None] * np.arange(count + 1)
     firsts = edges[:, :-1] // count
     lens = (-(-edges[:, 1:] // count) - firsts).ravel()
     (index,) = to_device(x.device, ranges((firsts + x.places.starts[:, None]).ravel(), lens))
     pooled = reduce(x._like(take(x.row, time, index), Layout.of(lens)), time).unflatten(0, (-1, count)).movedim(1, time)
-    return pooled.contiguous() if x.ndim == 3 else func(pooled.contiguous(), others)
+    return func(pooled.contiguous(), output_size)  # for the other axis
 
-# %% ../../nbs/packed/rules.ipynb #a689ee57
+# %% ../../nbs/packed/rules.ipynb #571d1aa0
 @_rule(F.linear, "matmul __matmul__")
 def _linear(func: Callable, x: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if not _only_packed(x, weight, bias) or x.ndim - 1 in x.axes or weight.ndim != 2:
@@ -668,7 +655,7 @@ class _BatchNormWithGaps(Function):
 
     @staticmethod
     def forward(ctx: Any, row: Tensor, weight: Tensor, bias: Any, places: Layout, axis: int, settings: dict) -> Tensor:
-        data, gaps, share = _cleared(row, places, axis).data, places.on(row.device).gaps, places.n_real / places.size
+        data, gaps, share = _cleared(row, places, axis).data, places.gaps(row.device), places.n_real / places.size
         matrix, scaled, eps = data.view(-1, len(weight)), weight * math.sqrt(share), settings["eps"] * share
         mean = matrix.sum(0, dtype=weight.dtype).div_(len(matrix) * share).to(data.dtype)
         data.index_copy_(axis, gaps, mean := mean.expand(*data.shape[:axis], len(gaps), *data.shape[axis + 1 :]))
@@ -824,7 +811,7 @@ def _recurrent(func: Callable, x: Any, hx: Any, weights: Sequence[Tensor], *sett
         state = [torch.cat(parts) for parts in zip(*last)]
     return x._like(move(data, 0, back=True).unsqueeze(x.batch_dim)), *(one.index_select(1, back) for one in state)
 
-# %% ../../nbs/packed/rules.ipynb #c4a5da39
+# %% ../../nbs/packed/rules.ipynb #81b969ec
 ACCELERATOR_FACTOR = 32  # How many more steps an accelerator does in the time that a call takes: an estimate
 _ATTENTION_CALL, _SUM_CALL = 5e5, 500  # The products, and the steps, that a CPU does in the time of one more call
 
@@ -905,5 +892,6 @@ def _multi_head_attention(func: Callable, query: Tensor, key: Tensor, value: Ten
     q, k, v = (one.unflatten(2, (n_heads, -1)).permute(1, 2, 0, 3) for one in projected)
     out = F.scaled_dot_product_attention(q, k, v, None, dropout_p * kwargs["training"]).permute(2, 0, 1, 3).flatten(2)
     # Most callers ask for the attention weights, by default, and throw them away
-    scores = tensor.unreadable(out, "the weights of `MultiheadAttention` are used") if kwargs["need_weights"] else None
-    return F.linear(out, out_weight, out_bias), scores
+    scores = tensor.PerItem([out_weight], None)
+    scores._views, scores._writes = tensor.Views(problem="the weights of `MultiheadAttention` are used"), -1
+    return F.linear(out, out_weight, out_bias), scores if kwargs["need_weights"] else None

@@ -15,7 +15,7 @@ NAMES = [
     "wide conv, time as height",
     "causal conv",
     "transposed",
-    "conv reflect",
+    "pad",
     "avg pool ceil",
 ]
 NAMES += ["adaptive max of 3", "lstm", "gru", "transformer", "causal attention", "gate", "one step", "sums", "extremes"]

@@ -101,9 +101,6 @@ RULED = {
     "conv overpadded": layer(lambda: nn.Conv1d(4, 6, 2, stride=2, padding=7, dilation=3, groups=2)),
     "conv same": layer(lambda: nn.Conv1d(4, 6, 3, padding="same", dilation=2)),
     "conv of one step": layer(lambda: nn.Conv1d(4, 6, 1)),
-    "conv reflect": layer(lambda: nn.Conv1d(4, 6, 5, padding=2, padding_mode="reflect")),
-    "conv circular": layer(lambda: nn.Conv1d(4, 6, 5, padding=2, padding_mode="circular")),
-    "conv replicate": image(lambda: nn.Conv2d(4, 6, 3, padding=(1, 9), padding_mode="replicate")),
     "conv 2d": image(lambda: nn.Conv2d(4, 2, 3, stride=2, padding=1)),
     "conv 2d, time as height": tall(lambda: nn.Conv2d(4, 2, (5, 2), stride=(2, 1), padding=(2, 0))),
     "wide conv": layer(lambda: wide(nn.Conv1d(16, 3, 4, stride=2, padding=5, dilation=2))),
@@ -124,7 +121,6 @@ RULED = {
     "adaptive avg of 7": layer(lambda: nn.AdaptiveAvgPool1d(7)),
     "adaptive max": image(lambda: nn.AdaptiveMaxPool2d(1)),
     "adaptive max of 3": image(lambda: nn.AdaptiveMaxPool2d((2, 3))),
-    "adaptive over bands": image(lambda: nn.AdaptiveAvgPool2d((1, None))),
     "batch norm": layer(lambda: nn.BatchNorm1d(4).eval()),
     "group norm": image(lambda: nn.GroupNorm(2, 4)),
     "instance norm": layer(lambda: nn.InstanceNorm1d(4, affine=True)),
@@ -187,6 +183,8 @@ def set_large_values(m, x):
 
 
 BY_ITEM = {
+    "conv reflect": layer(lambda: nn.Conv1d(4, 6, 5, padding=2, padding_mode="reflect")),
+    "adaptive over bands": image(lambda: nn.AdaptiveAvgPool2d((1, None))),
     "cat in time": op(lambda m, x: torch.cat([m.w.expand(len(x), -1, -1), x, x[..., 2:]], -1)),
     "attention pool": op(lambda m, x, a: a(x.mean(-1)[:, None], x.mT, x.mT, need_weights=False)[0], mha()),
     "causal cross attention": op(
