@@ -10,7 +10,7 @@ from fastai.learner import Learner, load_learner
 from fastai.losses import MSELossFlat
 from torch import nn
 
-from fastai_varlen.all import SeqDataLoaders, VarLenCallback, embed_sequences, predict_sequences, seq_learner
+from fastai_varlen.all import SeqDataLoaders, embed_sequences, predict_sequences, seq_learner
 
 SMALL = {"channels": (4,)}
 
@@ -26,9 +26,9 @@ class Naive(nn.Module):
         return x[torch.arange(len(x)), :, lens - 1][:, self.channels].repeat(1, self.horizon)
 
 
-def naive_learner(dls):
+def naive_learner(dls, **kwargs):
     model = Naive(dls.schema.horizon, dls.schema.forecast_channels)
-    return Learner(dls, model, loss_func=MSELossFlat(), cbs=VarLenCallback())
+    return Learner(dls, model, loss_func=MSELossFlat(), **kwargs)
 
 
 def sales(lens=(30, 12, 5, 2), freq="MS", **kwargs):
@@ -50,15 +50,25 @@ def targets(dataset):
     return {value for *_, y in dataset for value in y.tolist()}
 
 
-def test_each_series_is_split_in_time_and_no_validation_target_is_trained_on():
-    dls = forecasts(sales(), test_pct=0)
+def test_series_that_count_their_own_steps_are_each_split_at_their_end():
+    dls = forecasts(sales().assign(day=lambda df: df.sold.astype(int) % 100))
     assert dls.schema.channels == ("price", "sold") and dls.schema.forecast_channels == (1,)
     for x, y in [*dls.train_ds, *dls.valid_ds]:
         assert torch.cat([x[1], y]).diff().eq(1).all() and len(y) == 3 and x.shape[1] == min(8, y[0] % 100)
     assert targets(dls.valid_ds) == {*range(24, 30), 109, 110, 111, 202, 203, 204}
     assert targets(dls.train_ds) == {*range(8, 24), 106, 107, 108}
     last = dls.windows.iloc[-1]
-    assert last[["shop", "start", "end", "day_end"]].tolist() == ["s2", 0, 2, pd.Timestamp("2024-02-01")]
+    assert last[["shop", "start", "end", "day_end"]].tolist() == ["s2", 0, 2, 1]
+
+
+@pytest.mark.parametrize("unit, test_pct", [("D", 0), (None, 0.1), ("h", 0.1)])
+def test_series_on_one_clock_are_split_at_one_time(unit, test_pct):
+    spans = [(1900, 1990), (1960, 1990), (1920, 1950), (1940, 1980), (1988, 1995)]
+    df = pd.concat(pd.DataFrame({"shop": at, "day": range(*span)}) for at, span in enumerate(spans))
+    df = df.assign(sold=df.day + 0.0, day=pd.to_datetime(df.day, unit=unit, utc=True) if unit else df.day)
+    times = [targets(dl.dataset) for dl in forecasts(df, test_pct=test_pct)]
+    assert len(times) == 2 + bool(test_pct) and all(max(a) + 1 == min(b) for a, b in zip(times, times[1:]))
+    assert df.sold.isin(times[1]).mean() == pytest.approx(0.2, abs=0.03)
 
 
 def test_groups_and_folds_hold_out_whole_series():
@@ -115,8 +125,13 @@ def test_arrays_forecast_the_channels_that_are_asked_for(ys, channels):
 
 def test_a_meter_is_forecast_in_its_own_units():
     df = sales().assign(sold=lambda df: 5e7 + df.sold / 100)
-    (forecast, *_) = predict_sequences(naive_learner(forecasts(df)), df)
-    assert forecast.tolist() == pytest.approx([5e7 + 0.29] * 3, abs=1e-4)
+    learn = naive_learner(forecasts(df), metrics=lambda pred, y: (pred / y - 1).abs().max())
+    for forecast in (predict_sequences(learn, df)[0], learn.predict(df[:30])[2]):
+        assert forecast.tolist() == pytest.approx([5e7 + 0.29] * 3, abs=1e-4)
+    for found, wanted in zip(learn.get_preds(), ([0.26] * 3, [0.27, 0.28, 0.29])):
+        assert (found[-1] - 5e7).tolist() == pytest.approx(wanted, abs=1e-4)
+    assert learn.validate()[1] < 1e-9
+    assert embed_sequences(seq_learner(learn.dls, config=SMALL), df).abs().max() < 1e4
 
 
 def visits():

@@ -134,8 +134,8 @@ DAY = pd.date_range("2024-01-01", periods=24, freq="h")
 @pytest.mark.parametrize(
     "t, freq, n",
     [
-        (DAY[[0, 1, 3, 4, 7, 8, 9, 13, 15, 18, 19, 23]], "1h", 24),
-        (DAY.delete(range(6, 18)), "1h", 24),
+        (DAY[[0, 1, 3, 4, 7, 8, 9, 13, 15, 18, 19, 23]], "h", 24),
+        (DAY.delete(range(6, 18)), "h", 24),
         (np.delete(np.arange(40) / 2, [7, 8]), 0.5, 40),
         (pd.date_range("2020-01-01", periods=30, freq="ME").delete(7), "MS", 30),
         (pd.bdate_range("2024-01-01", periods=60).delete(range(10, 30)), "B", 60),
@@ -158,7 +158,7 @@ def test_business_days_months_and_irregular_events_need_no_argument():
 
 def test_holes_in_a_later_table_are_refused_too():
     df = pd.DataFrame({"id": 1, "t": DAY, "v": 1.0, "y": "a"})
-    with pytest.raises(ValueError, match="train with `freq='1h'`"):
+    with pytest.raises(ValueError, match="train with `freq='h'`"):
         load(df).test_dl(df.drop(index=5))
 
 
