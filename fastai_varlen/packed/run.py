@@ -157,7 +157,7 @@ def run_in_groups(fields: Sequence, run: Callable, groups: Sequence, side: str =
             probe = call(groups[0].tolist() * 2)
     return tree_map(partial(_joined, groups, side, out_lens), probe, *outputs)
 
-# %% ../../nbs/packed/run.ipynb #88f519ba
+# %% ../../nbs/packed/run.ipynb #0e0e1990
 class _SizesInSlices(TorchFunctionMode):
     "torch does not look for a `TimeSize` in a slice, as in `positions[:, :n]`."
 
@@ -228,12 +228,13 @@ class Runner:
 
     def __call__(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         "`forward(*args, **kwargs)`. Outputs with a time axis are packed, unless all items have one length."
-        if not (packed := [one for one in tensor.leaves_of((args, kwargs)) if isinstance(one, PackedTensor)]):
-            return forward(*args, **kwargs)
-        if not any(type(x.places.time_size) is TimeSize for x in packed) and not self.alone:
+        packed = [one for one in tensor.leaves_of((args, kwargs)) if isinstance(one, PackedTensor)]
+        norms = () if self.model.training else (one for one in self.model.modules() if isinstance(one, _BatchNorm))
+        alone = self.alone or any(one.running_mean is None for one in norms)  # those use the batch in evaluation too
+        if not packed or not (alone or any(type(x.places.time_size) is TimeSize for x in packed)):
             return _call_padded(forward, (args, kwargs))
-        if self.reason:
-            return self._in_groups(forward, args, kwargs, packed, self.alone)
+        if self.reason or alone:
+            return self._in_groups(forward, args, kwargs, packed, alone)
         before, trace = _Snapshot(self.model, packed[0].device), Trace()
         token = tensor.current_trace.set(trace)
         try:
@@ -242,12 +243,11 @@ class Runner:
             with _SizesInSlices():
                 out = forward(*own_args, **own_kwargs)
             out = out if type(out) is Tensor else tree_map(_output, out)
-            if trace.refusal is None and not trace.asked_size:
+            if (reason := trace.refusal) is None and not trace.asked_size:
                 if trace.without_rule:
                     before.forget_sizes()
                 self.without_rule |= trace.without_rule
                 return out
-            reason = trace.refusal
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, ValueError) and not trace.refusal):
                 raise

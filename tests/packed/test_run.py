@@ -177,6 +177,11 @@ def test_an_abandoned_pass_leaves_no_trace():
     torch.testing.assert_close(first(model.eval(), PackedTensor.from_items(items)), alone(model, items))
 
 
+def test_batch_norm_without_running_statistics_is_evaluated_on_each_item_alone():
+    model, items = ByLength(cnn(nn.BatchNorm1d(16, track_running_stats=False), nn.ReLU())).eval(), some_items(5, 9, 5)
+    torch.testing.assert_close(model(PackedTensor.from_items(items)), alone(model.model, items))
+
+
 def test_a_table_that_a_model_caches_is_not_kept_for_other_items():
     class Caches(nn.Module):
         size = 0
