@@ -157,7 +157,7 @@ def run_in_groups(fields: Sequence, run: Callable, groups: Sequence, side: str =
             probe = call(groups[0].tolist() * 2)
     return tree_map(partial(_joined, groups, side, out_lens), probe, *outputs)
 
-# %% ../../nbs/packed/run.ipynb #0e0e1990
+# %% ../../nbs/packed/run.ipynb #abdee8d7
 class _SizesInSlices(TorchFunctionMode):
     "torch does not look for a `TimeSize` in a slice, as in `positions[:, :n]`."
 
@@ -216,10 +216,9 @@ class Runner:
     "Calls one model on packed batches, and remembers what it can take."
 
     def __init__(self, model: nn.Module):
-        self.model = model
-        self.without_rule: set[str] = set()  # The operations that ran item by item
+        self.model, self.without_rule = model, set[str]()  # The operations that ran item by item
         self.reason: str | None = None  # Why the model runs in groups
-        self.alone = False  # Does it mix the items of a batch, so that a group must be one item?
+        self.alone = False  # Would it mix the items of a rectangle, as `x.mean()` does? Then a group is one item
         self.whole = False  # Train BatchNorm on one padded group, as each process must if they share statistics
 
     @property
@@ -230,10 +229,11 @@ class Runner:
         "`forward(*args, **kwargs)`. Outputs with a time axis are packed, unless all items have one length."
         packed = [one for one in tensor.leaves_of((args, kwargs)) if isinstance(one, PackedTensor)]
         norms = () if self.model.training else (one for one in self.model.modules() if isinstance(one, _BatchNorm))
-        alone = self.alone or any(one.running_mean is None for one in norms)  # those use the batch in evaluation too
-        if not packed or not (alone or any(type(x.places.time_size) is TimeSize for x in packed)):
+        no_stats = any(one.running_mean is None for one in norms)  # so it would use the batch in evaluation too
+        is_even, alone = not any(type(x.places.time_size) is TimeSize for x in packed), self.alone or no_stats
+        if not packed or (is_even and (self.model.training or not alone)):
             return _call_padded(forward, (args, kwargs))
-        if self.reason or alone:
+        if self.reason or no_stats or is_even:
             return self._in_groups(forward, args, kwargs, packed, alone)
         before, trace = _Snapshot(self.model, packed[0].device), Trace()
         token = tensor.current_trace.set(trace)
@@ -246,7 +246,7 @@ class Runner:
             if (reason := trace.refusal) is None and not trace.asked_size:
                 if trace.without_rule:
                     before.forget_sizes()
-                self.without_rule |= trace.without_rule
+                    self.without_rule, self.alone = self.without_rule | trace.without_rule, alone or trace.mixes_items
                 return out
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or (isinstance(error, ValueError) and not trace.refusal):
@@ -255,9 +255,9 @@ class Runner:
         finally:
             tensor.current_trace.reset(token)
         before.restore()
-        out = self._in_groups(forward, args, kwargs, packed, trace.mixes_items)
-        # Only now, since an error in groups too is the model's own
-        self.reason, self.alone = reason or tensor.SIZE_AS_NUMBER, trace.mixes_items
+        self.alone |= trace.mixes_items
+        out = self._in_groups(forward, args, kwargs, packed, self.alone)
+        self.reason = reason or tensor.SIZE_AS_NUMBER  # only now, since an error in groups too is the model's own
         return out
 
     def _in_groups(self, forward: Callable, args: tuple, kwargs: dict, packed: list[PackedTensor], alone: bool) -> Any:

@@ -182,6 +182,12 @@ def test_batch_norm_without_running_statistics_is_evaluated_on_each_item_alone()
     torch.testing.assert_close(model(PackedTensor.from_items(items)), alone(model.model, items))
 
 
+def test_a_model_that_was_seen_to_mix_items_does_not_get_equal_lengths_together():
+    model = ByLength(Op(lambda m, x: (x - x.mean()).amax(-1))).eval()
+    for items in some_items(5, 9), some_items(6, 6, 6):
+        torch.testing.assert_close(model(PackedTensor.from_items(items)), alone(model.model, items))
+
+
 def test_a_table_that_a_model_caches_is_not_kept_for_other_items():
     class Caches(nn.Module):
         size = 0
