@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #ad0c45b4
+# %% ../nbs/all.ipynb #7908367d
 from .audio.blocks import *
 from .audio.cache import *
 from .audio.data import *
@@ -17,7 +17,6 @@ from .audio.read import *
 from .audio.transforms import *
 from .batch.core import *
 from .batch.dicts import *
-from .collab.data import *
 from .collab.interactions import *
 from .collab.learner import *
 from .collab.loaders import *

@@ -27,18 +27,13 @@ from ..packed.tensor import PackedTensor
 __all__ = ['RankingMetric', 'RecallAtK', 'PrecisionAtK', 'HitAtK', 'MRRAtK', 'NDCGAtK', 'RankingDot', 'BPRLoss', 'RankingBCELoss',
            'NextItemModel', 'NextItemTransformer', 'NextItemGRU', 'NextItemLoss']
 
-# %% ../../nbs/collab/models.ipynb #3baa3d7b
+# %% ../../nbs/collab/models.ipynb #bfe9e61c
 def label_masks(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     "Where the positives are, and where the negatives."
     if not isinstance(labels, Tensor) or scores.ndim != 2 or labels.shape not in (scores.shape, scores.shape[:1]):
-        raise ValueError(
-            f"Expected scores of shape (rows, candidates) and a label for each, but got scores {tuple(scores.shape)}. "
-            'A pair-wise batch has no labels: use `ranking_learner`, or pass `mode="pointwise"` to the loader.'
-        )
-    if labels.ndim == 2:
-        return plain(labels) == 1, plain(labels) == 0
-    positive = torch.zeros_like(scores, dtype=torch.bool).scatter_(1, plain(labels)[:, None], True)
-    return positive, ~positive
+        raise ValueError('Each score needs a label. Use `ranking_learner`, or give the loader `mode="pointwise"`.')
+    labels = plain(labels) if labels.ndim == 2 else torch.zeros_like(scores).scatter_(1, plain(labels)[:, None], 1)
+    return labels == 1, labels == 0
 
 
 def _hits(scores: Tensor, positive: Tensor, negative: Tensor, k: int) -> Tensor:
@@ -224,7 +219,7 @@ class RankingBCELoss(RowLoss):
         losses, counted = -F.logsigmoid(torch.where(positive, scores, -scores)), positive | negative
         return (losses * counted).sum(1) / counted.sum(1).clamp(min=1)
 
-# %% ../../nbs/collab/models.ipynb #0c10f87d
+# %% ../../nbs/collab/models.ipynb #8517c414
 class FoldIn(nn.Module):
     "A trained `RankingDot` as a model that reads histories. Their order does not count."
 
@@ -232,20 +227,17 @@ class FoldIn(nn.Module):
 
     def __init__(self, model: RankingDot, catalog: Catalog):
         super().__init__()
-        with torch.no_grad():
-            every = to_device(catalog.item_field(np.arange(len(catalog.items))), model.items.own.weight.device)
-            self.vectors = nn.Parameter(model.items(every).float(), requires_grad=False)
+        every = to_device(catalog.item_field(np.arange(len(catalog.items))), model.items.own.weight.device)
+        self.vectors = nn.Parameter(model.items(every).detach().float(), requires_grad=False)
         gram = self.vectors.T @ self.vectors
-        self.inverse = torch.linalg.inv(
-            gram + self.ridge * gram.diag().mean() * torch.eye(len(gram), device=gram.device)
-        )
+        self.inverse = (gram + self.ridge * gram.diag().mean() * torch.eye(len(gram), device=gram.device)).inverse()
 
     def forward(self, history: Tensor, items: Tensor, lens: Tensor) -> Tensor:
         real = lens_to_mask(lens.to(history.device), history.shape[1]).float()
         factors = F.embedding_bag(history, self.vectors, per_sample_weights=real, mode="sum") @ self.inverse
         return (self.vectors[items] @ factors[..., None])[..., 0] if items.shape[1] else factors @ self.vectors.T
 
-# %% ../../nbs/collab/models.ipynb #2156e24f
+# %% ../../nbs/collab/models.ipynb #2275ee16
 _STATE_SIZE = 2.0  # The fixed length of the body's output. A learnt one would undo the weight decay of the items
 
 
@@ -265,16 +257,12 @@ class ItemVectors(Factors):
     def of(self, codes: Tensor) -> Tensor:
         return self(codes if self.conts is None else (codes, self.feature_cats[codes], self.feature_conts[codes]))
 
-    def every(self) -> Tensor:
-        table = self.own.weight
-        return table if self.conts is None else self.of(torch.arange(len(table), device=table.device))
-
 
 def _takes_packed(body: nn.Module) -> bool:
     "Is it made of our layers? Any other gets a rectangle, whose padding a causal body never reads."
     return all(map(_takes_packed, body)) if isinstance(body, MaskedSequential) else getattr(body, "takes_packed", False)
 
-# %% ../../nbs/collab/models.ipynb #cb556f37
+# %% ../../nbs/collab/models.ipynb #54d55e87
 class NextItemModel(nn.Module):
     "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
@@ -292,25 +280,19 @@ class NextItemModel(nn.Module):
         self.stem = nn.Sequential(nn.LayerNorm(n_factors), nn.Dropout(dropout))
         self.body = MaskedSequential(body)
 
-    def forward(
-        self,
-        history: Tensor,  # `(rows, width)`, padded on the right
-        items: Tensor,  # `(rows, candidates)`, or no columns for every item
-        lens: Tensor | None = None,  # Of each history, at least 1; `None` is the width
-        *,
-        pack: bool = True,  # Leave the padding out of the body's work?
-    ) -> Tensor:
-        rows = PackedTensor.from_padded(
-            plain(history), [history.shape[1]] * len(history) if lens is None else on_host(lens)
-        )
-        codes, items, lens = rows.steps(), plain(items), rows.lens
+    def forward(self, history: Tensor, items: Tensor, lens: Tensor | None = None, *, pack: bool = True) -> Tensor:
+        """Score `items` `(rows, candidates)`, or with no columns every item, after each right-padded `history`.
+        In training it scores after each real step. `pack=False` gives the body a rectangle."""
+        lens = torch.full([len(history)], history.shape[1]) if lens is None else torch.as_tensor(on_host(lens))
         if lens.min() < 1:
             raise ValueError(f"History {int(lens.argmin())} of the batch is empty. Give it an item.")
-        if items.shape[1]:  # one look-up, since the gradient of each is as large as the table
-            steps, candidates = self.items.of(torch.cat([codes, items.flatten()])).split([len(codes), items.numel()])
-            candidates = candidates.unflatten(0, items.shape)
-        else:
-            steps, candidates = self.items.of(codes), self.items.every()
+        codes, items, table = (
+            PackedTensor.from_padded(plain(history), lens).steps(),
+            plain(items),
+            self.items.own.weight,
+        )
+        # One look-up, since the gradient of each is as large as the table
+        steps, candidates = self.items.of(torch.cat([codes, items.flatten()])).split([len(codes), items.numel()])
         x = PackedTensor.from_steps(self.stem(steps), lens)
         if pack and _takes_packed(self.body):
             x = self.body(x)
@@ -318,11 +300,13 @@ class NextItemModel(nn.Module):
             x = PackedTensor.from_padded(self.body(x.padded(), on_device(lens, steps.device)), lens)
         states = x.steps() if self.training else x.steps()[on_device(lens.cumsum(0) - 1, steps.device)]
         states = F.layer_norm(states, states.shape[1:]) * (_STATE_SIZE / states.shape[1] ** 0.5)
-        if candidates.ndim == 2:
-            return states @ candidates.T
-        if not self.training:
-            return (candidates @ states[..., None])[..., 0]
-        return PackedTensor.from_padded(candidates @ x.with_steps(states).padded(), lens).steps()
+        if not items.shape[1]:
+            has_features = self.items.conts is not None
+            return states @ (self.items.of(torch.arange(len(table), device=table.device)) if has_features else table).T
+        scores = candidates.unflatten(0, items.shape) @ (
+            x.with_steps(states).padded() if self.training else states[..., None]
+        )
+        return PackedTensor.from_padded(scores, lens).steps() if self.training else scores[..., 0]
 
 # %% ../../nbs/collab/models.ipynb #a4f5e7da
 def _attention_body(n_factors: int, n_layers: int, dropout: float, n_heads: int = 2, ks: int = 3) -> nn.Module:
@@ -331,7 +315,7 @@ def _attention_body(n_factors: int, n_layers: int, dropout: float, n_heads: int 
     layers = (MaskedAttention(n_factors, n_heads, dropout=dropout, causal=True) for _ in range(n_layers))
     return MaskedSequential(order, *layers)
 
-# %% ../../nbs/collab/models.ipynb #8f5a9d21
+# %% ../../nbs/collab/models.ipynb #d321ec57
 class NextItemTransformer(NextItemModel):
     "Causal `MaskedAttention` layers, after a causal convolution."
 
@@ -345,11 +329,10 @@ class NextItemTransformer(NextItemModel):
         ks: int = 3,  # Of the causal convolution before them, which tells attention the order of the items
         dropout: float = 0.2,  # On the input, and in each layer
     ):
-        super().__init__(
-            catalog, _attention_body(n_factors, n_layers, dropout, n_heads, ks), n_factors, dropout=dropout
-        )
+        body = _attention_body(n_factors, n_layers, dropout, n_heads, ks)
+        super().__init__(catalog, body, n_factors, dropout=dropout)
 
-# %% ../../nbs/collab/models.ipynb #b8665928
+# %% ../../nbs/collab/models.ipynb #12da2c7c
 class NextItemGRU(NextItemModel):
     "A `MaskedRNN` that reads forwards: the default next-item model."
 
@@ -369,10 +352,8 @@ class NextItemGRU(NextItemModel):
     def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *args: Any) -> None:
         n_layers = sum(key.startswith(f"{prefix}body.") and key.endswith(".merge.0.weight") for key in state)
         if self.is_default and n_layers and isinstance(self.body[0], MaskedRNN):
-            table, dropout = self.items.own.weight, cast(nn.Dropout, self.stem[1]).p
-            self.body = (
-                MaskedSequential(_attention_body(table.shape[1], n_layers, dropout)).to(table).train(self.training)
-            )
+            body = _attention_body(self.items.own.embedding_dim, n_layers, cast(nn.Dropout, self.stem[1]).p)
+            self.body = MaskedSequential(body).to(self.items.own.weight).train(self.training)
         super()._load_from_state_dict(state, prefix, *args)
 
 # %% ../../nbs/collab/models.ipynb #9f138ab8

@@ -87,8 +87,9 @@ def test_flags_and_blank_rows(load, flags):
 
 @every_factory
 def test_folds_are_no_flags(load):
-    with pytest.raises(ValueError, match=r"'fold' holds 2 at position 2.*`df\['fold'\] == 0`"):
+    with pytest.raises(ValueError, match="'fold' holds 2 at position 2.*`fold_col`"):
         load(table(fold=range(4)), valid_col="fold")
+    assert load(table(fold=range(4)), fold_col="fold", fold=3)[1] == {"d.wav"}
 
 
 @every_factory
@@ -169,5 +170,5 @@ def test_spaces_after_the_separator_change_nothing(load):
 
 
 def test_a_label_that_changes_only_its_spelling_is_not_taken_for_a_step_label():
-    with pytest.raises(ValueError, match="'X'.*'x'.*If they are one, spell them alike"):
+    with pytest.raises(ValueError, match="'X'.*'x'.*Make them agree"):
         sequences(table(file="a.wav", label=list("xXxx")))
