@@ -49,19 +49,20 @@ def epoch_of_trainer(model: nn.Module, items: Items, bs: int, tokenizer: Any) ->
         trainer.train()
 
 
-def compare(name: str, model: nn.Module, items: Items, bs: int, tokenizer: Any) -> dict[str, str]:
+def compare(name: str, model: nn.Module, items: Items, bs: int, tokenizer: Any, skip: str = "none") -> dict[str, str]:
     epoch = partial(epoch_of_learner, model, items, bs)
     contenders: dict[str, Callable[[], None]] = {
         "Ours": partial(epoch, {}),
         "Ours, in groups": partial(epoch, {}, call_cost=default_call_cost(model)),
         "Random, padded": partial(epoch, {"mix": 1}, pack=False),
+        "Sorted, padded": partial(epoch, {"mix": 0}, pack=False),
         "`Trainer`, grouped by length": partial(epoch_of_trainer, model, items, bs, tokenizer),
     }
     epoch_of_learner(model, items[:4], 4, {})  # the first calls are slow
     epoch_of_trainer(model, items[:4], 4, tokenizer)
-    seconds = alternate(contenders, 1, warm_up=False)
-    ours = seconds.pop("Ours")
-    return {"Model": name, "Ours, seconds": f"{ours:.1f}"} | {key: f"{one / ours:.2f}×" for key, one in seconds.items()}
+    seconds = alternate({key: one for key, one in contenders.items() if skip not in key}, 1, warm_up=False)
+    ratios = {key: f"{seconds[key] / seconds['Ours']:.2f}×" if key in seconds else "" for key in list(contenders)[1:]}
+    return {"Model": name, "Ours, seconds": f"{seconds['Ours']:.1f}"} | ratios
 
 
 def tagging(sentences: Sentences, name: str = "sentence-transformers/all-MiniLM-L6-v2") -> dict[str, str]:
@@ -78,17 +79,20 @@ def tagging(sentences: Sentences, name: str = "sentence-transformers/all-MiniLM-
 def language_model(sentences: Sentences, name: str = "distilbert/distilgpt2") -> dict[str, str]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, pad_token="<|endoftext|>")
     items = [dict.fromkeys(("input_ids", "labels"), tokenizer.encode(" ".join(words))) for words, _ in sentences]
-    return compare("distilgpt2", transformers.AutoModelForCausalLM.from_pretrained(name), items, 16, tokenizer)
+    return compare(
+        "distilgpt2", transformers.AutoModelForCausalLM.from_pretrained(name), items, 16, tokenizer, "padded"
+    )
 
 
 def run() -> list[Table]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    sentences = random.Random(0).sample(ud_english(), 320)
+    sentences = random.Random(0).sample(ud_english(), 256)
     method = (
-        "One epoch on random sentences of UD English, on one thread: 320 at `bs=32` for the tagger, and 48 at `bs=16` "
+        "One epoch on random sentences of UD English, on one thread: 256 at `bs=32` for the tagger, and 32 at `bs=16` "
         "for the language model. Each ratio is a time over ours with default settings, which puts the sentences of a "
         "random batch in shared rows. Models that cannot share rows run in groups, which `call_cost=` asks for here. "
-        "Padded is `pack=False` with `mix=1`. `Trainer` uses its fused AdamW, unclipped, and fastai its own Adam."
+        "Padded is `pack=False`, with `mix=1` or `mix=0`. `Trainer` uses its fused AdamW, unclipped, and fastai its "
+        "own Adam. On so few items `Trainer` sorts pools of one or two batches; on many it nears the sorted time."
     )
-    return [Table("Fine-tuning Hugging Face models", method, [tagging(sentences), language_model(sentences[:48])])]
+    return [Table("Fine-tuning Hugging Face models", method, [tagging(sentences), language_model(sentences[:32])])]

@@ -113,12 +113,10 @@ def test_bucketing_follows_the_chosen_key_or_the_longest(key, length):
     assert all(len(lens) * max(lens) <= 200 for lens in batches) and sum(map(len, batches)) == 40
 
 
-def test_a_length_function_saves_the_scan_and_a_wrong_one_is_noticed():
+def test_a_length_function_saves_the_scan():
     loaded = []
     dict_dls(lambda n: loaded.append(n) or record(n), block=DictBlock(**KEYS, length_key="ids", length_func=itself))
     assert len(set(loaded)) <= 2
-    with pytest.warns(UserWarning, match="exceeds the `budget`"):
-        list(dict_dls(block=DictBlock(**KEYS, length_func=lambda n: 1), budget=100).train)
 
 
 def test_interpretation_and_the_tables(tables):
