@@ -78,13 +78,15 @@ class Seen(Callback):
 
 def learner(source, **kwargs):
     getters = {"get_x": "x", "get_y": "y"} if hasattr(source, "features") else {}
-    settings = {"n_batches": 12, "bs": 4, "buffer_size": 32, "num_workers": 2, "val_num_workers": 0} | kwargs
+    settings = {"n_batches": 12, "bs": 4, "buffer_size": 32, "num_workers": 0, "val_num_workers": 0} | kwargs
     set_seed(rank_distrib())  # each process starts with a seed and weights of its own
     return seq_learner(SeqDataLoaders.from_stream(source, source, **getters, **settings), Mean(1, 2), metrics=accuracy)
 
 
 def trained(source):
-    learn = learner(source, **{"sharded": True} if isinstance(source, OwnShard) else {}).add_cb(seen := Seen())
+    has_workers = isinstance(source, ByWorker) or source.num_shards == 4
+    settings = {"num_workers": 2 * has_workers, "sharded": isinstance(source, OwnShard) or None}
+    learn = learner(source, **settings).add_cb(seen := Seen())
     with learn.distrib_ctx():
         learn.fit(2)
         preds, targets = learn.get_preds()

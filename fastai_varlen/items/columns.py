@@ -122,7 +122,7 @@ def describe_source(dataset: Indexable, idx: int) -> str:
     item = raw_items(dataset)[idx] if field_lists(dataset) else None
     return f"{name} ({item})" if isinstance(item, str | PathLike) and len(str(item)) < 300 else name
 
-# %% ../../nbs/items/columns.ipynb #9e05f014
+# %% ../../nbs/items/columns.ipynb #7df22cfd
 def _changed(dataset: Datasets | TfmdLists, **changes: object) -> Any:
     "`copy.copy` would copy the items of a list, and keep `dataloaders`, which fastai stores bound to the original."
     other = object.__new__(type(dataset))
@@ -130,13 +130,10 @@ def _changed(dataset: Datasets | TfmdLists, **changes: object) -> Any:
     return other
 
 
-def _with_lists(dataset: Indexable, lists: list[TfmdLists]) -> Any:
-    return _changed(dataset, tls=L(lists)) if isinstance(dataset, Datasets) else lists[0] if lists else dataset
-
-
 def drop_splits(dataset: Indexable) -> Indexable:
     "A test set or an empty one without the splits of its parent, which misname its items and swell an export."
-    return _with_lists(dataset, [_changed(one, splits=L([slice(None), []])) for one in field_lists(dataset)])
+    lists = [_changed(one, splits=L([slice(None), []])) for one in field_lists(dataset)]
+    return _changed(dataset, tls=L(lists)) if isinstance(dataset, Datasets) else lists[0] if lists else dataset
 
 
 def keep_items(dataset: Datasets, keep: Ints) -> Datasets:
@@ -146,7 +143,7 @@ def keep_items(dataset: Datasets, keep: Ints) -> Datasets:
         lists.append(one._new(one._get(keep.tolist())))
         if places is not None and not hasattr(one.items, "source_places"):
             lists[-1].splits[one.split_idx] = np.asarray(places)[keep].tolist()
-    return _with_lists(dataset, lists)
+    return _changed(dataset, tls=L(lists)) if isinstance(dataset, Datasets) else lists[0]
 
 
 def part_for_split(values: NDArray, dataset: Indexable, may_be_whole: bool, name: str, other_way: str) -> NDArray:
@@ -164,7 +161,7 @@ def part_for_split(values: NDArray, dataset: Indexable, may_be_whole: bool, name
         raise ValueError(f"`{name}` has {len(values)} values for {expected}. Give one for each, or {other_way}.")
     return values
 
-# %% ../../nbs/items/columns.ipynb #18dbdcae
+# %% ../../nbs/items/columns.ipynb #22fcedc6
 class SeqSource(Transform):
     "The base of type transforms that give a sequence."
 

@@ -24,7 +24,7 @@ from ..tfms.augment import PaddedTransform, as_padded
 # %% auto #0
 __all__ = ['MaskedStats', 'SeqNormalize']
 
-# %% ../../nbs/loaders/normalize.ipynb #9eb8d7dc
+# %% ../../nbs/loaders/normalize.ipynb #bec629a4
 class MaskedStats:
     "The running mean and population variance of each channel, over the real steps that are not NaN."
 
@@ -36,10 +36,7 @@ class MaskedStats:
         self.count = self.mean = self._squares = torch.zeros((), dtype=torch.float64)
         self.by_item, self._items = by_item, list[NDArray]()
 
-    def add(
-        self,
-        batch: Padded,  # With its lengths
-    ) -> MaskedStats:
+    def add(self, batch: Padded) -> MaskedStats:
         "Count one more batch. The statistics have the axes of an item, with size 1 on the time axis."
         for item in channels_first(batch) if self.by_item else ():
             if item.shape[-1]:

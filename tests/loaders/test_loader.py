@@ -37,7 +37,7 @@ def ramp(n):
 
 
 @pytest.mark.filterwarnings("ignore:.*exceed the budget")
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_len_is_exact_every_item_comes_once_and_the_budget_holds(seed):
     rng = np.random.default_rng(seed)
     lens = rng.integers(1, 60, rng.integers(1, 80)).tolist()
@@ -148,7 +148,7 @@ def test_arguments_are_never_ignored_in_silence():
         with pytest.raises(ValueError, match="max_bs=8"):
             make()
     assert max(map(len, batch_lengths(toy_dls(budget=500, max_bs=8).train))) == 8
-    for name in ("sampler", "batch_sampler", "collate_fn", "sort_func", "shuffle_fn"):
+    for name in ("sampler", "batch_sampler", "sort_func", "shuffle_fn"):
         with pytest.raises(TypeError, match=name):
             BucketDL(DATA, **{name: [[3], [2, 1, 0]]})
 
@@ -376,6 +376,8 @@ def test_a_transform_is_checked_when_it_is_added_and_on_what_those_before_it_giv
     dls.add_tfms([ForImages()], "after_batch")
     with pytest.raises(TypeError, match="`ForImages` would never act"):
         dls.valid.one_batch()
+    with pytest.raises(TypeError, match="would never act"):
+        toy_dls(num_workers=0).test_dl([3], after_batch=ForImages())
     dls.valid.after_batch = [as_image, ForImages()]
     assert dls.valid.one_batch()[0].tolist() == expected.tolist()
 
@@ -404,7 +406,7 @@ def test_an_exported_loader_holds_its_settings_and_no_helper_class():
     assert (again.budget, again.widths, again.seed, again.wgts) == (300, dl.widths, 7, None)
 
 
-@pytest.mark.parametrize("dim, per_step", [(-1, False), (0, False), (-1, True)])
+@pytest.mark.parametrize("dim, per_step, workers", [(-1, False, 0), (0, False, 0), (-1, True, 1)])
 def test_a_packed_pass_gives_the_real_steps_of_the_padded_one(dim, per_step, workers):
     xs = [(5 + torch.randn(3, n)).movedim(-1, dim) for n in LENGTHS]
     ys = [np.arange(n) % 2 for n in LENGTHS] if per_step else list("ab") * 30

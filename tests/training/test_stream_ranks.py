@@ -1,4 +1,4 @@
-"""Streams on two real processes, with two workers each."""
+"""Streams on two real processes, with and without workers."""
 
 import os
 import subprocess
