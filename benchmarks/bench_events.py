@@ -17,18 +17,17 @@ from benchmarks.harness import Table
 from fastai_varlen.all import MelSpec, WindowDataLoaders, detect_events, predict_recordings, seq_learner
 
 SR, SECS = 8000, 30
-TRAIN_FILES, TEST_FILES, EPOCHS = 24, 16, 5
+TRAIN_FILES, TEST_FILES, EPOCHS, SEEDS = 24, 16, 5, 3
 # The pitch of each call over its course, as a multiple of a base that is drawn from a range
 CALLS = {
     "rise": lambda time: 0.8 + 0.4 * (4 * time % 1),
     "fall": lambda time: 1.2 - 0.4 * (4 * time % 1),
     "trill": lambda time: 1 + 0.1 * np.sin(2 * np.pi * 14 * time),
 }
-OWN_PITCH = {"rise": (900, 1400), "fall": (1300, 2000), "trill": (1900, 2800)}
-ONE_PITCH = dict.fromkeys(CALLS, (900, 2800))
+PITCHES = (900, 2800)
 
 
-def soundscape(path: Path, pitches: dict, rng: np.random.Generator) -> list[tuple]:
+def soundscape(path: Path, rng: np.random.Generator) -> list[tuple]:
     """Write noise with a hum, knocks and calls, which may overlap. Gives the calls."""
     clock, calls = np.arange(SECS * SR) / SR, []
     sound = rng.standard_normal(len(clock)) + np.sin(2 * np.pi * rng.uniform(100, 3000) * clock)
@@ -38,7 +37,7 @@ def soundscape(path: Path, pitches: dict, rng: np.random.Generator) -> list[tupl
         start = rng.uniform(0, 8)
         while (end := start + rng.uniform(0.6, 2)) < SECS:
             time = np.arange(int((end - start) * SR)) / SR
-            wave = np.sin(2 * np.pi * np.cumsum(rng.uniform(*pitches[label]) * pitch(time)) / SR)
+            wave = np.sin(2 * np.pi * np.cumsum(rng.uniform(*PITCHES) * pitch(time)) / SR)
             sound[int(start * SR) :][: len(wave)] += np.sqrt(2) * 10 ** (rng.uniform(-3, 10) / 20) * wave
             calls.append((path, label, start, end))
             start = end + rng.uniform(2, 12)
@@ -46,9 +45,9 @@ def soundscape(path: Path, pitches: dict, rng: np.random.Generator) -> list[tupl
     return calls
 
 
-def soundscapes(folder: Path, count: int, pitches: dict, seed: int) -> pd.DataFrame:
+def soundscapes(folder: Path, count: int, seed: int) -> pd.DataFrame:
     rng = np.random.default_rng(seed)
-    calls = [call for at in range(count) for call in soundscape(folder / f"{seed} {at}.flac", pitches, rng)]
+    calls = [call for at in range(count) for call in soundscape(folder / f"{seed} {at}.flac", rng)]
     return pd.DataFrame(calls, columns=["path", "label", "start_secs", "end_secs"])
 
 
@@ -71,10 +70,10 @@ def image_model() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, len(CALLS)))
 
 
-def trial(folder: Path, pitches: dict, make_model: Callable[[], nn.Module | None], seed: int) -> dict[str, float]:
+def trial(folder: Path, make_model: Callable[[], nn.Module | str | None], seed: int) -> dict[str, float]:
     set_seed(seed)
-    calls = soundscapes(folder, TRAIN_FILES, pitches, 2 * seed)
-    truth = soundscapes(folder, TEST_FILES, pitches, 2 * seed + 1)
+    calls = soundscapes(folder, TRAIN_FILES, 2 * seed)
+    truth = soundscapes(folder, TEST_FILES, 2 * seed + 1)
     spec = MelSpec(SR, n_fft=256, hop_length=128, n_mels=40)
     settings = {"secs": 0.5, "spec": spec, "cache": "memory", "level_db": -25, "valid_pct": 0, "bs": 32, "seed": seed}
     dls = WindowDataLoaders.from_df(calls, start_col="start_secs", end_col="end_secs", **settings)
@@ -89,24 +88,20 @@ def trial(folder: Path, pitches: dict, make_model: Callable[[], nn.Module | None
 
 
 def run() -> list[Table]:
-    trials = {
-        ("A range for each kind", "The default"): (OWN_PITCH, lambda: None),
-        ("One range for all", "The default"): (ONE_PITCH, lambda: None),
-        ("One range for all", "Three `Conv2d` layers"): (ONE_PITCH, image_model),
-    }
-    rows = []
-    for (pitch, model), settings in trials.items():
+    models, rows = {"The default": lambda: None, '`"cnn"`': lambda: "cnn", "Three `Conv2d` layers": image_model}, []
+    for name, make_model in models.items():
         with tempfile.TemporaryDirectory() as folder:
-            found = trial(Path(folder), *settings, seed=0)
-        rows.append({"Pitch": pitch, "Model": model} | {name: f"{value:.2f}" for name, value in found.items()})
+            found = pd.DataFrame(trial(Path(folder), make_model, seed) for seed in range(SEEDS)).mean()
+        rows.append({"Model": name} | {measure: f"{value:.3f}" for measure, value in found.items()})
     method = (
-        "One seed; others move F1 by several points. "
+        f"Mean of {SEEDS} seeds. "
         f"Generated files of {SECS} s: white noise, a hum, knocks, and three kinds of call of 0.6 to 2 s, "
-        "which may overlap, and lie from 3 dB below the noise to 10 dB above it. Neighbouring ranges of pitch overlap. "
+        "which may overlap, and lie from 3 dB below the noise to 10 dB above it. Each call has a pitch of its own. "
         f"`seq_learner` trains for {EPOCHS} epochs on the labelled spans of {TRAIN_FILES} files, in windows of 0.5 s "
         f"with `level_db=-25`. `detect_events` runs with its defaults on {TEST_FILES} other files, "
         f"which hold about 160 "
-        "calls. An event is right if it shares at least half of their union with a call of its class. The default "
-        "model takes mel bands as channels, so it must learn a shape anew at each pitch."
+        "calls. An event is right if it shares at least half of their union with a call of its class. "
+        '`"cnn"`, the default for other sequences, '
+        "takes mel bands as channels, so it must learn a shape anew at each pitch."
     )
     return [Table("Events in soundscapes", method, rows)]

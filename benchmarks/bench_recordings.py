@@ -1,11 +1,9 @@
-"""Uncached windows of an hour of MP3 and of M4A, and how indexing and a capped cache grow with the number of files."""
+"""Uncached windows of an hour of MP3 and of M4A."""
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 import time
-import warnings
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +13,9 @@ import soundfile as sf
 
 from benchmarks.data import installed_folder
 from benchmarks.harness import Table, alternate
-from fastai_varlen.all import WindowCache, WindowDataLoaders, get_audio_files, read_audio, read_header
+from fastai_varlen.all import get_audio_files, read_audio, read_header
 
 SR, SECS, WINDOWS, LOOP_SECS, LOOPS = 44_100, 5, 15, 20, 180
-FILE_COUNTS = (2000, 20_000)
 
 
 def an_hour(music: np.ndarray, path: Path, codec: str) -> Path:
@@ -84,30 +81,6 @@ def long_files(scratch: Path) -> Table:
     )
 
 
-def many_files(scratch: Path) -> Table:
-    sf.write(source := scratch / "one.wav", 0.1 * np.sin(np.arange(800)), 8000)
-    rows, first = [], None
-    for count in FILE_COUNTS:
-        for at in range(count):
-            (folder := scratch / f"{count}" / f"class {at % 20}").mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, folder / f"{at}.wav")
-        cache, began = WindowCache(scratch / f"cache {count}", max_mb=count * 0.008), time.perf_counter()
-        dls = WindowDataLoaders.from_folder(scratch / f"{count}", secs=0.1, cache=cache, seed=0, num_workers=0)
-        indexed = time.perf_counter()
-        with warnings.catch_warnings(action="ignore"):  # that the cache is full
-            dls.train.fill_cache()
-        each = np.array([indexed - began, time.perf_counter() - indexed]) / count
-        first = each if first is None else first
-        cells = [f"{1000 * secs:.2f} ({secs / base:.2f}×)" for secs, base in zip(each, first)]
-        rows.append({"Files": f"{count:,}", "Indexing, ms a file": cells[0], "Filling the cache, ms a file": cells[1]})
-    return Table(
-        "Many files",
-        "WAV files of 0.1 s in 20 classes. Indexing is all of `from_folder`, with its stratified split. The folder "
-        "cache has a `max_mb` that it reaches on the way. Linear growth is 1.00× the time for each file.",
-        rows,
-    )
-
-
 def run() -> list[Table]:
     with tempfile.TemporaryDirectory() as scratch:
-        return [long_files(Path(scratch)), many_files(Path(scratch))]
+        return [long_files(Path(scratch))]

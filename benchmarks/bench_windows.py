@@ -1,4 +1,4 @@
-"""Windows of long OGG recordings as mel spectrograms: time, memory and values."""
+"""Windows of long OGG recordings as mel spectrograms: time and memory."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import shutil
 import statistics
 import tempfile
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -23,18 +22,17 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.data import installed_folder
 from benchmarks.harness import Table, memory_mb
-from fastai_varlen.all import MelSpec, WindowDataLoaders, get_audio_files, read_audio
+from fastai_varlen.all import MelSpec, WindowDataLoaders, get_audio_files
 
 SR, SECS, HOP_SECS, BS = 32_000, 5, 2.5, 64
-TIMED_FILES, ROUNDS, MEMORY_BATCHES = 4, 5, 6
-warnings.filterwarnings("ignore", ".*mel bands fall between")  # the peers have the same empty bands
+TIMED_FILES, ROUNDS, MEMORY_BATCHES, N_FFT = 2, 3, 3, 1024
 
 
 class SeekAndRead(Dataset):
     """The loader that one writes by hand."""
 
     def __init__(self, files: list[Path], filters: np.ndarray):
-        self.filters, self.window, self.spans = torch.from_numpy(filters), torch.hann_window(512), []
+        self.filters, self.window, self.spans = torch.from_numpy(filters), torch.hann_window(N_FFT), []
         for file in files:
             info = sf.info(file)
             width, hop = SECS * info.samplerate, int(HOP_SECS * info.samplerate)
@@ -47,7 +45,7 @@ class SeekAndRead(Dataset):
         file, start, width = self.spans[idx]
         samples, sr = sf.read(file, width, start, dtype="float32", always_2d=True, fill_value=0)
         mono = soxr.resample(samples @ np.full(samples.shape[1], 1 / samples.shape[1], np.float32), sr, SR)
-        stft = torch.stft(torch.from_numpy(mono), 512, 256, window=self.window, center=False, return_complex=True)
+        stft = torch.stft(torch.from_numpy(mono), N_FFT, 256, window=self.window, center=False, return_complex=True)
         mel = 10 * (self.filters @ (stft.real**2 + stft.imag**2)).clamp(min=1e-10).log10()
         return mel.clamp(min=mel.max() - 80)[None], 0
 
@@ -100,7 +98,7 @@ def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
     return Table(
         "An epoch of windows",
         f"{count} shuffled windows of {SECS} s, every {HOP_SECS} s, from {len(files)} of the Singularity OGG files "
-        f"(48 kHz stereo), mixed down, resampled to 32 kHz and turned into (128, 624) mels. Batches of {BS}, one "
+        f"(48 kHz stereo), mixed down, resampled to 32 kHz and turned into (128, 622) mels. Batches of {BS}, one "
         f"thread, no workers, median of {ROUNDS} rounds in which the loaders take turns by the batch. First epochs "
         "include building the loader. Without a cache, both spend most of their time in the same OGG decoder. The "
         "recordings and the folder cache are in the system's page cache; a cache too large for that runs at the "
@@ -112,71 +110,58 @@ def times(files: list[Path], filters: np.ndarray, scratch: Path) -> Table:
     )
 
 
-def peak_memory(files: list[Path]) -> tuple[int, float]:
+def peak_memory(files: list[Path]) -> tuple[int, float, float]:
     torch.set_num_threads(1)
-    before, dl = memory_mb("VmRSS"), our_loader(files)
+    before, start, dl = memory_mb("VmRSS"), time.process_time(), our_loader(files)
+    secs = time.process_time() - start
     sum(islice(batch_sizes(dl), MEMORY_BATCHES))
-    return dl.n, memory_mb() - before
+    return dl.n, secs, memory_mb() - before
 
 
-def three_hours(source: Path, path: Path) -> Path:
-    minute = read_audio(source, 8000)[0, : 60 * 8000].numpy()
-    with sf.SoundFile(path, "w", 8000, 1) as out:
-        for second in np.tile(np.arange(60), 180):
-            out.write(minute[second * 8000 :][:8000])
-    return path
+def from_spans(files: list[Path]) -> tuple[int, float, float]:
+    rng, n = np.random.default_rng(0), 200 * len(files)
+    starts, birds = rng.uniform(0, 3590, n), rng.choice([f"bird {at}" for at in range(50)], n)
+    table = pd.DataFrame({"path": np.repeat(files, 200), "label": birds, "from": starts, "to": starts + 3})
+    table = table.assign(confidence=rng.random(n), site=np.arange(n) // 2000, checked_by=rng.choice(list("abc"), n))
+    before, start = memory_mb("VmRSS"), time.process_time()
+    dls = WindowDataLoaders.from_df(table, start_col="from", end_col="to", hop_secs=SECS, group_col="site")
+    return dls.train.n + dls.valid.n, time.process_time() - start, memory_mb() - before
 
 
-def memory(files: list[Path], scratch: Path) -> Table:
-    copies = [Path(shutil.copy(file, scratch / f"{copy} {file.name}")) for copy in range(9) for file in files]
+def linked(files: list[Path], copies: int, scratch: Path) -> list[Path]:
+    """Hard links, so that they count as other files and take no room."""
+    links = {scratch / f"{copy} {file.name}": file for copy in range(copies) for file in files}
+    for link, file in links.items():
+        link.hardlink_to(file)
+    return list(links)
+
+
+def scale(files: list[Path], scratch: Path) -> Table:
+    files = [Path(shutil.copy(file, scratch)) for file in files]
+    sf.write(hour := scratch / "hour.wav", np.zeros(360_000), 100)
     corpora = {
-        f"The {len(files)} Singularity files": files,
-        "Ten times the files": [*files, *copies],
-        "With a three-hour file": [*files, three_hours(files[0], scratch / "long.ogg")],
+        f"The {len(files)} Singularity files": (peak_memory, files),
+        "Ten times the files": (peak_memory, linked(files, 10, scratch)),
+        "800 hours, with 160,000 labelled spans": (from_spans, linked([hour], 800, scratch)),
     }
-    found = {}
-    for name, corpus in corpora.items():
+    rows = []
+    for name, work in corpora.items():
         with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as process:
-            found[name] = process.submit(peak_memory, corpus).result()
-    base = next(iter(found.values()))[1]
+            n, secs, mb = process.submit(*work).result()
+        rows.append({"Recordings": name, "Windows": f"{n:,}", "`from_df`, s": f"{secs:.1f}", "Peak MB": f"{mb:.0f}"})
     return Table(
-        "Memory without a cache",
-        f"Peak resident memory above the imports, in a fresh process that indexes the files and loads {MEMORY_BATCHES} "
-        "shuffled batches as above. The three-hour file is a looped minute, as 8 kHz mono OGG.",
-        [
-            {"Recordings": name, "Windows": f"{n:,}", "Peak MB": f"{mb:.0f}", "Growth": f"{mb / base - 1:+.0%}"}
-            for name, (n, mb) in found.items()
-        ],
-    )
-
-
-def values(files: list[Path], librosa) -> Table:
-    dl, gaps = our_loader(files).new(shuffle=False), []
-    for file, windows in dl.items.groupby("path", observed=True):
-        samples, sr = sf.read(file, dtype="float32")
-        whole = np.pad(soxr.resample(samples.mean(1), sr, SR), (0, SECS * SR))
-        for idx, start_secs in windows.start_secs.items():
-            wave = whole[round(start_secs * SR) :][: SECS * SR]
-            power = librosa.feature.melspectrogram(y=wave, sr=SR, n_fft=512, hop_length=256, center=False)
-            gaps.append(np.abs(dl.dataset[idx][0][0].numpy() - librosa.power_to_db(power)).max())
-    return Table(
-        "Mel values against librosa",
-        f"Each window of {len(files)} Singularity files, read by itself, against librosa {librosa.__version__} on that "
-        "slice of the whole decoded and resampled file.",
-        [{"Windows": str(len(gaps)), "Largest difference": f"{max(gaps):.4f} dB"}],
+        "Indexing and memory",
+        "CPU seconds to build the loaders, and peak resident memory above the imports, each in a fresh process. The "
+        f"first two also load {MEMORY_BATCHES} shuffled batches as above, without a cache. The last is a table of "
+        "spans with three further columns, over silent WAV files of an hour, in windows that do not overlap.",
+        rows,
     )
 
 
 def run() -> list[Table]:
     import librosa
 
-    warnings.filterwarnings("ignore", "Empty filters")
-    files = list(
-        get_audio_files(
-            installed_folder("SINGULARITY_MUSIC", "/usr/share/games/singularity/music", "singularity-music")
-        )
-    )
-    filters = librosa.filters.mel(sr=SR, n_fft=512, n_mels=128)
+    music = installed_folder("SINGULARITY_MUSIC", "/usr/share/games/singularity/music", "singularity-music")
+    files, filters = list(get_audio_files(music)), librosa.filters.mel(sr=SR, n_fft=N_FFT, n_mels=128)
     with tempfile.TemporaryDirectory() as scratch:
-        checked = values(files[-3:], librosa)  # also warms up the libraries
-        return [times(files[:TIMED_FILES], filters, Path(scratch)), memory(files, Path(scratch)), checked]
+        return [times(files[:TIMED_FILES], filters, Path(scratch)), scale(files, Path(scratch))]

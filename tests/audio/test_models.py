@@ -61,7 +61,7 @@ def tiny_cnn(**weights):
 def test_a_timm_backbone_takes_scaled_spectrograms_and_its_body_freezes(kind, name):
     pytest.importorskip("timm")
     learn = quiet(seq_learner(load(kind), f"timm/{name}", config=RANDOM))
-    body, head = (next(part.parameters()) for part in (learn.model.body, learn.model.head))
+    body, head = (next(part.parameters()) for part in (learn.model.body, learn.model.head[-1]))
     before = body.clone(), head.clone()
     learn.freeze()
     learn.fit(1)
