@@ -5,12 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #7908367d
+# %% ../nbs/all.ipynb #f7402d8f
 from .audio.blocks import *
-from .audio.cache import *
 from .audio.data import *
-from .audio.decode import *
-from .audio.events import *
 from .audio.models import *
 from .audio.predict import *
 from .audio.read import *

@@ -188,10 +188,7 @@ class _Corpus:
         dls.skipped = self.skipped
         return dls
 
-# %% ../../nbs/audio/data.ipynb #d73ecef2
-_OVERRUN = 5.0  # Seconds, or a window, by which a span may end after its file, as on a competition's fixed grid
-
-
+# %% ../../nbs/audio/data.ipynb #a24f947e
 def _seconds(corpus: _Corpus, name: Hashable, argument: str) -> tuple[pd.Series, NDArray]:
     corpus.used.append((column := find_column(corpus.df, name, argument)).name)
     codes, cells = pd.factorize(column.mask(blank := blank_cells(column)))
@@ -218,7 +215,7 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], 
     is_labelled = np.fromiter(map(len, corpus.targets.values), bool)
     refuse_rows(end_column, is_whole != np.isnan(ends), ". Give both times, or neither to label the whole file.")
     refuse_rows(end_column, ends < starts, ", so the span ends before its start. Mend it.")
-    for at in np.flatnonzero(is_labelled & ((starts > frames / sr) | (ends > frames / sr + max(grid.secs, _OVERRUN)))):
+    for at in np.flatnonzero(is_labelled & ((starts > frames / sr) | (ends > frames / sr + max(grid.secs, 5)))):
         span = f"The span of {corpus.describe(at)} is from {starts[at]:g} to {ends[at]:g} s"
         raise ValueError(f"{span}, and the file lasts {frames[at] / sr[at]:g} s. Give seconds, or drop the row.")
     first = np.minimum(np.nan_to_num(starts * sr).round().astype(np.int64), frames - 1)
@@ -241,13 +238,11 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], 
     codes, distinct = pd.factorize(boxed(_groups(labelled, rows, len(stretches))))
     return table, owners, list(distinct), codes[places]
 
-# %% ../../nbs/audio/data.ipynb #2aecb8de
-_SETS = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
-
-
+# %% ../../nbs/audio/data.ipynb #5b1edb99
 def _folder_sets(names: list[Path]) -> list[int] | None:
     "The set of each file, if the folders at the top are named after the sets."
-    sets = [_SETS.get(name.parts[0].lower(), -1) for name in names]
+    known = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
+    sets = [known.get(name.parts[0].lower(), -1) for name in names]
     if 0 not in sets or (max(sets) == 0 and (-1 in sets or all(len(name.parts) == 2 for name in names))):
         return None  # a train is a sound too
     if -1 in sets:

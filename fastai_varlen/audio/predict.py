@@ -45,7 +45,8 @@ from ..tables import as_seconds, as_table, find_column, plain_spelling, refuse_r
 __all__ = ['aggregate_windows', 'predict_recordings', 'detect_events', 'read_events', 'write_events', 'show_windows',
            'show_scores', 'play_audio']
 
-# %% ../../nbs/audio/predict.ipynb #6d1dfe45
+# %% ../../nbs/audio/predict.ipynb #245d6d93
+_POINTS = 1500  # Columns of a plot
 Threshold = float | Mapping[Hashable, float]
 _NOT_SCORES = ("path", "start", "frames", "start_secs", "end_secs", "prediction")
 
@@ -390,17 +391,15 @@ def read_events(
     except ValueError as error:
         raise ValueError(f"Cannot read {path}. {error}") from error
 
-# %% ../../nbs/audio/predict.ipynb #a246565e
-_RAVEN_HEADER = "Selection,View,Channel,Begin Time (s),End Time (s),Low Freq (Hz),High Freq (Hz),Begin Path,Begin File"
-
-
+# %% ../../nbs/audio/predict.ipynb #39e41694
 def _as_text(value: object) -> str:
     text = " ".join(str(value).replace("\t", " ").splitlines())
     return f"'{text.lstrip()}" if _FORMULA_START.match(text.lstrip()) else text
 
 
 def _raven_rows(events: pd.DataFrame) -> list[Iterable]:
-    rows: list = [[*_RAVEN_HEADER.split(","), "File Offset (s)", "Annotation", "Score"]]
+    header = "Selection,View,Channel,Begin Time (s),End Time (s),Low Freq (Hz),High Freq (Hz),Begin Path,Begin File"
+    rows: list = [[*header.split(","), "File Offset (s)", "Annotation", "Score"]]
     facts, before = {}, 0.0
     for path, last in events.groupby("path", sort=False, observed=True)["end_secs"].max().items():
         secs, sr = _length(path)
@@ -469,10 +468,7 @@ def write_events(
     _write_all(contents)
     return list(tables)
 
-# %% ../../nbs/audio/predict.ipynb #c75fcdae
-_POINTS = 1500  # Columns of a plot
-
-
+# %% ../../nbs/audio/predict.ipynb #5878920e
 def _part(path: FilePath, start_secs: float, end_secs: float | None) -> tuple[int, int, int]:
     "The first sample, the count and the rate of a part of a recording."
     frames, sr = read.read_header(path)[:2]

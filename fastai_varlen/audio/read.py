@@ -43,10 +43,11 @@ from ..items.windows import TAILS, StepGrid
 # %% auto #0
 __all__ = ['AudioFileError', 'TensorAudio', 'TensorMel', 'get_audio_files', 'read_header', 'read_audio', 'audio_windows']
 
-# %% ../../nbs/audio/read.ipynb #9b1baa77
+# %% ../../nbs/audio/read.ipynb #cb4078cf
 FilePath = str | PathLike
 Samples = NDArray[np.float32]
 Fact = TypeVar("Fact")
+MAX_SECS = 10 * 24 * 3600
 FILE_FACTS: dict[tuple, object] = {}  # What `per_file` found, by path first
 
 # %% ../../nbs/audio/read.ipynb #d86248c8
@@ -603,7 +604,7 @@ def get_audio_files(
     path = Path(path).expanduser()
     return L(find_files([path] if folders is None else [path / folder for folder in L(folders)], recurse)[0])
 
-# %% ../../nbs/audio/read.ipynb #af30dc52
+# %% ../../nbs/audio/read.ipynb #e5be449b
 class AudioHeader(NamedTuple):
     "What a file says of itself."
 
@@ -611,9 +612,6 @@ class AudioHeader(NamedTuple):
     sr: int  # Samples a second; 0 for a file of no bytes
     channels: int
     cut_short: bool = False  # Is `frames` less than the header claims?
-
-
-MAX_SECS = 10 * 24 * 3600
 
 
 @per_file
