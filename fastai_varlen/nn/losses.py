@@ -31,7 +31,7 @@ from ..items.columns import target_encoder
 __all__ = ['masked_accuracy', 'MaskedLoss', 'MaskedCrossEntropy', 'MaskedMSE', 'CTCLoss', 'OnRealSteps', 'TokenErrorRate',
            'WordErrorRate']
 
-# %% ../../nbs/nn/losses.ipynb #4c3ba924
+# %% ../../nbs/nn/losses.ipynb #897c6adc
 Scores = TypeVar("Scores", Tensor, SeqList)  # A batch of outputs, padded or not
 
 
@@ -56,12 +56,7 @@ def is_stock_loss(loss: object) -> bool:
     "Is it fastai's or torch's, and so unaware of padding?"
     return hasattr(loss, "reduction") and type(loss).__module__.partition(".")[0] in ("fastai", "torch")
 
-
-def check_reduction(reduction: str) -> str:
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
-    return reduction
-
-# %% ../../nbs/nn/losses.ipynb #bd35ecb4
+# %% ../../nbs/nn/losses.ipynb #44418e8f
 class MaskedLoss(nn.Module):
     "Any loss of fastai or torch that has a `reduction`, over the labelled steps of each item."
 
@@ -73,7 +68,8 @@ class MaskedLoss(nn.Module):
         reduction: str = "mean",  # Over items: `"mean"`, `"sum"` or `"none"`
     ):
         super().__init__()
-        self.axis, self.reduction = getattr(loss, "axis", -1) if axis is None else axis, check_reduction(reduction)
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        self.axis, self.reduction = getattr(loss, "axis", -1) if axis is None else axis, reduction
         self.loss = loss.func if isinstance(loss, BaseLoss) else loss
         self.one_class = getattr(loss, "y_int", False) or isinstance(self.loss, nn.CrossEntropyLoss | nn.NLLLoss)
         self.thresh = getattr(loss, "thresh", 0.5) if isinstance(self.loss, nn.BCEWithLogitsLoss) else None
@@ -108,7 +104,7 @@ class MaskedLoss(nn.Module):
         x = x.movedim(self.axis, -1)
         return x if self.thresh is None else x > self.thresh
 
-# %% ../../nbs/nn/losses.ipynb #646764ba
+# %% ../../nbs/nn/losses.ipynb #bfcea857
 class MaskedCrossEntropy(MaskedLoss):
     "Cross-entropy for a label at each step."
 
@@ -116,7 +112,7 @@ class MaskedCrossEntropy(MaskedLoss):
         self,
         *,
         weight: Tensor | None = None,  # A factor for each class. The mean still divides by the number of steps
-        label_smoothing: float = 0.0,
+        label_smoothing: float = 0.0,  # As in `nn.CrossEntropyLoss`
         axis: int = -1,  # The output's axis of classes
         reduction: str = "mean",  # Over items
     ):
@@ -160,7 +156,7 @@ def best_path(scores: Tensor, blank: int | None = None) -> Tensor:
     path = plain(scores).argmax(-1).unique_consecutive()
     return path[path != _place_of(blank, scores.shape[-1])]
 
-# %% ../../nbs/nn/losses.ipynb #b375083d
+# %% ../../nbs/nn/losses.ipynb #a434d822
 class CTCLoss(nn.Module):
     "The CTC loss of `(bs, time, classes + 1)` logits, divided for each item by the length of its target."
 
@@ -176,16 +172,11 @@ class CTCLoss(nn.Module):
         super().__init__()
         if blank is not None and not isinstance(blank, Integral):
             raise TypeError(f"`blank` is the number of an output, such as 0, not {blank!r}.")
-        self.blank, self.zero_infinity, self.reduction = blank, zero_infinity, check_reduction(reduction)
+        check_choice("reduction", reduction, ("mean", "sum", "none"))
+        self.blank, self.zero_infinity, self.reduction = blank, zero_infinity, reduction
 
-    def with_lens(
-        self,
-        pred: Tensor,  # The model's output
-        lens: Tensor,  # Its real steps
-        side: str = "right",  # Where its padding is
-        describe: Callable[[int], str] = "item {} of the batch".format,  # Names a row, for errors
-    ) -> TensorFrames:
-        "`pred` with its padding made harmless, as a `LengthAwareLoss` gives it."
+    def with_lens(self, pred: Tensor, lens: Tensor, side: str = "right", describe: Callable = "item {}".format) -> Any:
+        "`pred`, whose padding is made certain blanks. `VarLenCallback` calls this, and `describe` names a row."
         is_blank = torch.arange(pred.shape[-1], device=pred.device) == _place_of(self.blank, pred.shape[-1])
         blank = torch.where(is_blank, 0, _NEVER).to(pred.dtype)
         frames = torch.where(lens_to_mask(lens, pred.shape[1], side)[..., None], plain(pred), blank)
@@ -195,12 +186,8 @@ class CTCLoss(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_batch"}
 
-    def forward(
-        self,
-        pred: Tensor,  # `(bs, time, classes + 1)`
-        targ: Tensor,  # `(bs, labels)`, padded on the right with `IGNORE_INDEX`
-        lens: Tensor | None = None,  # The real steps of `pred`, if you call the loss yourself
-    ) -> Tensor:
+    def forward(self, pred: Tensor, targ: Tensor, lens: Tensor | None = None) -> Tensor:
+        "`targ` is padded on the right with `IGNORE_INDEX`. Give `lens`, of `pred`, if you call the loss yourself."
         if lens is not None:
             pred = self.with_lens(pred, torch.as_tensor(lens, device=pred.device))
         elif not isinstance(pred, TensorFrames):
@@ -210,14 +197,9 @@ class CTCLoss(nn.Module):
         real, n_out, blank = targ != IGNORE_INDEX, pred.shape[-1], _place_of(self.blank, pred.shape[-1])
         if (wrong := (targ >= n_out) | (targ == blank)).any():
             label, item = int(targ[wrong].max()), describe(int(wrong.nonzero()[0, 0]))
-            if blank == n_out - 1:
-                raise ValueError(
-                    f"Label {label} needs {label + 2} outputs, since the last is the blank. If another is, pass "
-                    "`CTCLoss(blank=...)`."
-                )
             raise ValueError(
-                f"The target of {item} holds {label}, but the model's labels are below {n_out}, and {blank} is the "
-                "blank. Number them as the model does."
+                f"The target of {item} holds {label}, but the model has {n_out} outputs, and {blank} is the blank. "
+                f"Number the labels as the model does, give it {label + 2} outputs, or pass `CTCLoss(blank=...)`."
             )
         n_labels = real.sum(1)
         needed = n_labels + ((targ[:, 1:] == targ[:, :-1]) & real[:, 1:]).sum(1)  # a blank parts repeated labels
@@ -230,9 +212,7 @@ class CTCLoss(nn.Module):
             )
         log_probs = pred.float().log_softmax(-1).transpose(0, 1)
         # The kernel can leave out padding on the right, which is most of a random batch
-        widths = (lens.clamp(min=1) if side == "right" else torch.full_like(lens, pred.shape[1])).clamp(
-            max=pred.shape[1]
-        )
+        widths = lens.clamp(1, pred.shape[1]) if side == "right" else torch.full_like(lens, pred.shape[1])
         losses = F.ctc_loss(log_probs, labels.clamp(min=0), widths, n_labels * ~too_short, blank, reduction="none")
         too_short, n_labels = (one.to(pred.device, non_blocking=pred.is_cuda) for one in (too_short, n_labels))
         return reduce_loss(torch.where(too_short, 0, losses / n_labels.clamp(min=1)), self.reduction)
@@ -305,13 +285,13 @@ class OnRealSteps(Metric):
 # %% ../../nbs/nn/losses.ipynb #466b1975
 masked_accuracy = OnRealSteps(accuracy)
 
-# %% ../../nbs/nn/losses.ipynb #84e217f3
+# %% ../../nbs/nn/losses.ipynb #dcc46ccc
 def on_real_steps(metric: Metric) -> Metric:
     "`metric` in `OnRealSteps` if it is a function or one of fastai's that reads outputs, and otherwise as it is."
     reads_steps = isinstance(metric, AvgMetric | AccumMetric | CorpusBLEUMetric | Dice | DiceMulti)
     return OnRealSteps(metric) if reads_steps and not isinstance(metric, LossMetric) else metric
 
-# %% ../../nbs/nn/losses.ipynb #65877f35
+
 def edit_distance(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
     "The fewest insertions, deletions and substitutions that turn `a` into `b`."
     others, places = np.array(list(b)), np.arange(len(b) + 1)
@@ -321,7 +301,7 @@ def edit_distance(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
         row = np.minimum.accumulate(row - places) + places  # insertions
     return int(row[-1])
 
-# %% ../../nbs/nn/losses.ipynb #5a71e0e1
+
 def is_additive(metric: Metric) -> bool:
     "Does `metric` say by `adds_up` that its whole state is a `total` and a `count`, which processes can sum?"
     return bool(getattr(metric, "adds_up", False))

@@ -30,32 +30,8 @@ from .task import N_FOR_ROCKET, Sample, Task, fit_statistics, is_distance, loss_
 # %% auto #0
 __all__ = ['SeqLearner', 'seq_learner']
 
-# %% ../../nbs/training/learner.ipynb #16b9d78f
+# %% ../../nbs/training/learner.ipynb #91db0aa3
 _MODELS = {"cnn": SeqCNN, "rnn": SeqRNN, "transformer": SeqTransformer, "rocket": SeqRocket}
-_EMBEDDING_SIZE = 64
-_ROCKET_STEPS, _MANY_CHANNELS, _FEW_ITEMS = 2**22, 16, 1000
-
-
-def _suits_rocket(task: Task) -> bool:
-    "Is the task one that MiniRocket is best at, if the set is small?"
-    has_channels = task.x.data.ndim <= 3 and task.n_tokens is None and not task.n_static
-    return task.kind == "classification" and has_channels and not hasattr(_input_source(task), "build_model")
-
-
-def _is_small(task: Task) -> bool:
-    most = _FEW_ITEMS if task.n_channels > _MANY_CHANNELS else N_FOR_ROCKET
-    return task.lens is not None and len(task.lens) <= most and task.lens.sum() <= _ROCKET_STEPS
-
-
-def _input_source(task: Task) -> object:
-    lists = field_lists(task.dls.train.dataset)
-    return source_of(lists[0]) if lists else None
-
-
-def _forecast_cnn(task: Task) -> dict[str, Any]:
-    window = int((task.x.lens if task.lens is None else task.lens).max())
-    depth = max(math.ceil(math.log2((window + 3) / 4)), 3)  # that many layers see `4 * 2**depth - 3` steps
-    return {"channels": (64,) * depth, "stride": 1, "causal": True, "pool": ("last", "mean")}
 
 
 def _settings(task: Task, config: dict[str, Any]) -> dict[str, Any]:
@@ -63,14 +39,16 @@ def _settings(task: Task, config: dict[str, Any]) -> dict[str, Any]:
     config = {"dim": task.x.dim, "per_step": task.per_step, "fill_nan": keeps_nan(task.dls.train, 0), **config}
     for name in {"n_tokens", "n_out", "n_static"} - config.keys():
         config[name] = getattr(task, name)
-    if task.forecast_channels and "y_range" not in config and config["n_out"] == task.n_out:
+    is_in_units = not task.is_normalized and "y_range" not in config  # the history and the output, of a forecast
+    if task.forecast_channels and is_in_units and config["n_out"] == task.n_out:
         config.setdefault("forecast_channels", task.forecast_channels)
-    return {"n_in": task.n_channels if config["n_tokens"] is None else _EMBEDDING_SIZE, **config}
+    return {"n_in": task.n_channels if config["n_tokens"] is None else 64, **config}
 
 
-def _build(name: str | None, task: Task, config: dict[str, Any], causal: bool | None) -> nn.Module:
+def _build(name: str | None, task: Task, config: dict[str, Any]) -> nn.Module:
     "The model of that name. If something was chosen here, it lists the other choices as its `alternatives`."
-    build = getattr(_input_source(task), "build_model", None) if causal is None else None
+    lists = field_lists(task.dls.train.dataset)
+    build = getattr(source_of(lists[0]), "build_model", None) if lists and "causal" not in config else None
     model = None if build is None else build(name, task.dls, config.get("n_out") or task.n_out, config)
     if model is not None:
         if name is None and isinstance(model, SeqModel):
@@ -82,24 +60,23 @@ def _build(name: str | None, task: Task, config: dict[str, Any], causal: bool | 
         raise ValueError(f"`model` must be {names} or an instance of `nn.Module`, not {name!r}.{timm}")
     kind, settings = _MODELS[name or "cnn"], _settings(task, config)
     choices: list[tuple[type[SeqModel], dict[str, Any]]] = [(kind, settings)]
-    if causal is not None and kind is SeqRocket:
+    if kind is SeqRocket and "causal" in config:
         raise ValueError('`"rocket"` gives one output for a whole item. Leave out `causal`, or use `"cnn"`.')
     if kind is SeqCNN and task.forecast_channels:
-        choices = [(kind, _forecast_cnn(task) | settings | ({} if causal is None else {"causal": causal}))]
-    elif causal is not None:
-        choices = [(kind, settings | {"causal": causal})]
-    elif task.kind == "regression at each step" and kind is not SeqRocket and not config.get("bidirectional"):
+        window = int((task.x.lens if task.lens is None else task.lens).max())
+        depth = max(math.ceil(math.log2((window + 3) / 4)), 3)  # that many layers see `4 * 2**depth - 3` steps
+        settings |= {"channels": (64,) * depth, "stride": 1, "causal": True, "pool": ("last", "mean")} | config
+    elif task.per_step and task.has_amounts and kind is not SeqRocket and not {"causal", "bidirectional"} & {*config}:
         choices.insert(0, (kind, settings | {"causal": True}))
-    elif name is None and not config and _suits_rocket(task):
-        choices.insert(0 if _is_small(task) else 1, (SeqRocket, settings))
+    elif not (name or config or build or task.n_static or task.n_tokens) and task.kind == "classification":
+        most = N_FOR_ROCKET if task.n_channels <= 16 else 1000
+        is_small = task.lens is not None and len(task.lens) <= most and task.lens.sum() <= 2**22
+        choices.insert(0 if is_small and task.x.data.ndim <= 3 else 1, (SeqRocket, settings))
     chosen = choices[0][0](**choices[0][1])
     chosen.alternatives = choices if len(choices) > 1 else ()
     return chosen
 
-# %% ../../nbs/training/learner.ipynb #a2d928ed
-_FAR = 10
-
-
+# %% ../../nbs/training/learner.ipynb #11b21f88
 def _first_output(learn: Learner, task: Task) -> Tensor | None:
     "What the model itself returns for a few items, if that is a tensor with the values of one target or step."
     modes, outputs = {layer: layer.training for layer in learn.model.modules()}, []
@@ -107,11 +84,9 @@ def _first_output(learn: Learner, task: Task) -> Tensor | None:
         learn.get_preds(dl=[(*task.inputs, *task.targets)], reorder=False)
     for layer, mode in modes.items():
         layer.training = mode
-    if not isinstance(output := outputs[-1], Tensor) or output.is_nested:
-        return None
-    if isinstance(output, PackedTensor):
-        output = output.padded()
-    return output if task.per_step or output[0].numel() == task.n_out else None
+    output = outputs[-1].padded() if isinstance(outputs[-1], PackedTensor) else outputs[-1]
+    is_dense = isinstance(output, Tensor) and not output.is_nested
+    return output if is_dense and (task.per_step or output[0].numel() == task.n_out) else None
 
 
 def _scale_outputs(learn: Learner, task: Task, asked: bool | None) -> None:
@@ -119,19 +94,17 @@ def _scale_outputs(learn: Learner, task: Task, asked: bool | None) -> None:
         raise ValueError("`scale_targets=True` needs targets that are amounts.")
     if not (asked or (asked is None and task.has_amounts and is_distance(learn.loss_func, task))):
         return
-    stats = Sample.of(task).amounts
+    stats = Sample(task).amounts
     mean, std = stats.mean.flatten(), stats.std.flatten()
-    size, is_narrow = float((mean.square() + stats.var.flatten()).sqrt().max()), bool(std.min() < 1 / _FAR**2)
-    if not (asked or size > _FAR or is_narrow):
+    size, is_narrow = float((mean.square() + stats.var.flatten()).sqrt().max()), bool(std.min() < 0.01)
+    if not (asked or size > 10 or is_narrow):
         return
     if (output := _first_output(learn, task)) is None:
         if asked:
-            raise ValueError(
-                "`scale_targets=True` needs a model that gives one tensor, with an output for each amount."
-            )
+            raise ValueError("`scale_targets=True` needs a model that gives one tensor, with each amount in it.")
         return
     reach, miss = float(output.abs().max()), float((output.mean() - mean.mean()).abs())
-    if not (asked or reach < size / _FAR > 1 or (is_narrow and reach < _FAR and miss > _FAR * std.max())):
+    if not (asked or reach < size / 10 > 1 or (is_narrow and reach < 10 and miss > 10 * std.max())):
         return
     if isinstance([*learn.model.modules()][-1], nn.ReLU | nn.Softplus):  # its outputs could not go below the mean
         mean, std = 0 * mean, (mean.square() + std.square()).sqrt()
@@ -139,7 +112,7 @@ def _scale_outputs(learn: Learner, task: Task, asked: bool | None) -> None:
     scale = TargetScale(mean.reshape(shape), std.reshape(shape)).to(next(learn.model.parameters(), mean).device)
     learn.model = ScaledModel(learn.model, scale, loss_degree(learn.loss_func))
 
-# %% ../../nbs/training/learner.ipynb #397fc5b0
+# %% ../../nbs/training/learner.ipynb #b4e55a8d
 class SeqLearner(Learner):
     "The `Learner` that `seq_learner` makes. Its model may take on the architecture of the weights that it loads."
 
@@ -158,13 +131,8 @@ class SeqLearner(Learner):
             self.create_opt()
             self.opt.freeze_to(n_frozen)
 
-    def load(
-        self,
-        file: Any,  # A name in `model_dir`, a path or an open file
-        device: Any = None,  # For the tensors; `None` is that of `dls`
-        **kwargs: Any,  # For fastai's `load_model`
-    ) -> SeqLearner:
-        "Load a model and its optimizer's state, as `Learner.load` does."
+    def load(self, file: Any, device: Any = None, **kwargs: Any) -> SeqLearner:
+        "Load a model and its optimizer's state, with the arguments of `Learner.load`."
         if isinstance(inner_model(self.model), SeqModel):  # the weights first, so that the optimizer fits them
             start = file.tell() if hasattr(file, "tell") else None
             super().load(file, device, **kwargs | {"with_opt": False})
@@ -180,7 +148,7 @@ class SeqLearner(Learner):
             model.pool.cache.clear()  # each process is about to get the first one's kernels
         super().fit(*args, **kwargs)
 
-# %% ../../nbs/training/learner.ipynb #db570bde
+# %% ../../nbs/training/learner.ipynb #9c0a3228
 def seq_learner(
     dls: DataLoaders,  # Of sequences
     model: str | nn.Module | None = None,  # `"cnn"`, `"rnn"`, `"transformer"`, `"rocket"`, or a module; `None` chooses
@@ -208,8 +176,7 @@ def seq_learner(
     if not isinstance(model, nn.Module):
         if isinstance(loss_func, CTCLoss) and loss_func.blank in range(task.n_out - 1):
             config.setdefault("n_out", task.n_out - 1)  # the blank is among the labels
-        causal = config.pop("causal", None)
-        model = _build(model, task, config, causal)
+        model = _build(model, task, config)
     elif config:
         raise ValueError(f"{', '.join(config)} would set up a built-in model, and you passed your own. Leave it out.")
     inner = inner_model(model)

@@ -13,7 +13,7 @@ from fastai.metrics import R2Score, accuracy
 from fastai.torch_core import params, set_seed
 from torch import nn
 
-from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqTargetBlock, predict_sequences, seq_learner
+from fastai_varlen.all import SeqCNN, SeqDataLoaders, SeqNormalize, SeqTargetBlock, predict_sequences, seq_learner
 from tests.toys import quiet
 
 SMALL = {
@@ -204,6 +204,12 @@ def test_weights_that_read_ahead_keep_their_answers(name):
     first.save("weights")
     second = learner(name, ys=ys).load("weights")
     assert torch.equal(torch.cat(list(second.get_preds()[0])), torch.cat(list(first.get_preds()[0])))
+
+
+def test_a_forecast_from_normalised_windows_is_in_the_users_units():
+    series = [5000 + np.random.default_rng(n).normal(0, 10, n) for n in range(12, 20)]
+    dls = SeqDataLoaders.from_arrays(series, None, window=4, horizon=2, bs=8, batch_tfms=SeqNormalize())
+    assert (predict_sequences(quiet(seq_learner(dls)), series)[0] - 5000).abs().max() < 50
 
 
 def test_forecasts_come_in_the_units_of_each_series():
