@@ -79,10 +79,8 @@ def trial(way: str, xs: varlen.Ragged, labels: Sequence[str], epochs: int = 3, b
     report = varlen.batch_report(learn)
     return {"waste": report.stats.waste, "repeat": report.stats.repeat, **found, "report": report}
 
-# %% ../nbs/demo.ipynb #ac99f117
-def main(
-    argv: Sequence[str] | None = None,  # The arguments; `None` is the command line's
-) -> None:
+# %% ../nbs/demo.ipynb #f1709346
+def main(argv: Sequence[str] | None = None) -> None:
     "The `varlen-demo` command."
     parser = argparse.ArgumentParser("varlen-demo", description="Train a model of stock layers in four ways.")
     parser.add_argument("folder", nargs="?", type=Path, metavar="FOLDER", help="a subfolder of audio for each class")

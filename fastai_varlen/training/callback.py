@@ -45,7 +45,7 @@ from .stitching import WholeItems, predict_item
 # %% auto #0
 __all__ = ['VarLenCallback']
 
-# %% ../../nbs/training/callback.ipynb #175d95fc
+# %% ../../nbs/training/callback.ipynb #b3153cd9
 def _accumulate(metric: Any, learn: Any) -> None:
     loss, is_average = learn.loss_func, type(metric).accumulate is AvgLoss.accumulate
     is_masked = isinstance(loss, MaskedLoss) and loss.reduction == "mean"
@@ -62,13 +62,6 @@ def _accumulate(metric: Any, learn: Any) -> None:
     metric.total, metric.count = metric.total + learn.to_detach(total), metric.count + n
 
 
-def _average_in(metric: Metric) -> Any:
-    "The object whose `total` and `count` are all of the metric's state, if there is one."
-    metric = metric.metric if isinstance(metric, OnRealSteps) else metric
-    stock = type(metric).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
-    return metric if stock or is_additive(metric) else None
-
-
 class _MetricView:
     "The learner, with the batch of process `rank` if one is given. All ask for the same parts, so only those are sent."
 
@@ -82,7 +75,7 @@ class _MetricView:
         if self._rank is not None and name in ("xb", "yb", "pred", "loss"):
             sent = self._learn.dl.shard.sent
             sent[name] = sent.get(name) or from_all(patches.detach_here(value))
-            value = to_device(sent[name][self._rank], next(self._learn.model.parameters()).device)
+            value = to_device(sent[name][self._rank], patches.device_of(self._learn.model))
         return tuple((y > 0).to(y.dtype) for y in value) if name == "yb" and self._is_soft else value
 
 
@@ -93,11 +86,14 @@ class RecordedMetric(GetAttr):
 
     def __init__(self, metric: Metric, is_soft: bool = False):  # Are the labels soft?
         self.metric, self.is_soft, self.to_add_up = metric, is_soft, False
+        self.inner: Any = metric.metric if isinstance(metric, OnRealSteps) else metric
+        is_stock = type(self.inner).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
+        self.is_average = is_stock or is_additive(self.inner)  # Are `total` and `count` all of its state?
 
     def accumulate(self, learn: Learner) -> None:
         shard, ranks = getattr(learn.dl, "shard", None), [None]
         if shard and not isinstance(self.metric, AvgSmoothLoss):  # the training loss is pooled already
-            self.to_add_up = _average_in(self.metric) is not None
+            self.to_add_up = self.is_average
             ranks = [None] * (shard.rank in shard.counting) if self.to_add_up else shard.counting
         with patches.without_gathering():
             for rank in ranks:
@@ -106,12 +102,12 @@ class RecordedMetric(GetAttr):
     @property
     def value(self) -> object:
         if self.to_add_up:
-            self.to_add_up, average = False, _average_in(self.metric)
+            self.to_add_up, average = False, self.inner
             average.total, average.count = map(sum, zip(*from_all((average.total, average.count))))
         with patches.without_gathering():
             return self.metric.value
 
-# %% ../../nbs/training/callback.ipynb #264c206c
+# %% ../../nbs/training/callback.ipynb #9b347616
 class Epochs:
     "Keeps the training loader at the learner's epoch, so that a resumed run gets the batches of an unbroken one."
 
@@ -150,7 +146,7 @@ class Accumulation:
             learn.loss_grad = learn.loss_grad * (learn.loss_func.count / find_bs(learn.yb))
 
     def before_step(self, learn: Learner) -> None:
-        stock, by_tokens = cast(Any, find_callback(learn, GradientAccumulation)), isinstance(learn.loss_func, ModelLoss)
+        stock, by_tokens = find_callback(learn, GradientAccumulation), isinstance(learn.loss_func, ModelLoss)
         self.n_tokens += learn.loss_func.count_everywhere if by_tokens else 0
         if (seen := stock.count + find_bs(learn.yb)) >= stock.n_acc:
             total, self.n_tokens = max(self.n_tokens, 1) if by_tokens else seen, 0
@@ -158,7 +154,7 @@ class Accumulation:
                 if weights.grad is not None:
                     weights.grad *= stock.n_acc / total
 
-# %% ../../nbs/training/callback.ipynb #80bc33cb
+# %% ../../nbs/training/callback.ipynb #4e028c0b
 class VarLenCallback(Versioned, Callback):
     "Connect a `Learner` to items that differ in length. A learner on this library's loaders gets one by itself."
 
@@ -179,7 +175,7 @@ class VarLenCallback(Versioned, Callback):
         check_call_cost(call_cost)
         self.per_step, self.form, self.pack, self.call_cost = per_step, form, pack, call_cost
         self.any_model = True  # Does it pack models that are not ours, and adapt their loss?
-        self.is_set_up = self.time_last = False  # Has the model's per-step output time on its last axis?
+        self.is_set_up, self.time_last = False, None  # Has the model's per-step output time on its last axis?
         self._init_state()
 
     def _init_state(self) -> None:
@@ -322,7 +318,7 @@ def check_item_steps(model: object, dl: Any) -> None:
         limit = "attention_steps" if isinstance(model, SeqTransformer) else "item_steps"
         size_limits.check(limit, widths.max(), lambda: f"{problem} {advice}")
 
-# %% ../../nbs/training/callback.ipynb #a45bdd6a
+# %% ../../nbs/training/callback.ipynb #6533de9b
 def _field_kinds(dl: Any) -> list[type]:
     "Also for an exported loader, which keeps the types of the one that it was cloned from."
     if isinstance(dl, SequenceDL) and dl.n:
@@ -361,8 +357,7 @@ def _has_our_loaders(learn: Learner) -> bool:
 
 def _add_callback(learn: Learner) -> None:
     if _has_our_loaders(learn) and find_callback(learn, VarLenCallback) is None:
-        learn.add_cb(cb := VarLenCallback())
-        cb.after_create()
+        learn.add_cb(VarLenCallback()).var_len.after_create()
 
 
 patches.on_every_learner(_add_callback, VarLenCallback.order)
@@ -382,17 +377,14 @@ def _one_batch(cb: VarLenCallback, one_batch: Callable, i: int, b: object) -> No
         cb.after_fit()
         raise
     finally:
-        cb.batch_feed = outer
+        cb.batch_feed, learn.model = outer, vars(learn.model).get("_real_model", learn.model)
         feed.release()
 
 
 def _do_one_batch(cb: VarLenCallback, do_one_batch: Callable) -> None:
-    model = cb.learn.model
-    patches.ModelStandIn(cb.learn, cb.batch_feed.forward if cb.batch_feed else model)
-    try:
-        do_one_batch()
-    finally:
-        cb.learn.model = model
+    if cb.batch_feed:
+        patches.ModelStandIn(cb.learn, cb.batch_feed.forward)
+    do_one_batch()
 
 
 def _show_results(cb: Any, show: Callable, /, ds_idx: int = 1, dl: Any = None, *args: Any, **named: Any) -> Any:
@@ -402,10 +394,9 @@ def _show_results(cb: Any, show: Callable, /, ds_idx: int = 1, dl: Any = None, *
 
 def _predict(cb: VarLenCallback, predict: Callable, /, *args: Any, **kwargs: Any) -> tuple:
     "Loaders that cut their items into windows answer from all of them."
-    learn = cb.learn
-    own = getattr(learn.dls, "predict_item", None) or (getattr(learn.dls, "is_windowed", False) and predict_item)
-    return own(learn, *args, **kwargs) if own and cb.any_model else predict(*args, **kwargs)
+    is_windowed = cb.any_model and getattr(cb.learn.dls, "is_windowed", False)
+    return predict_item(cb.learn, *args, **kwargs) if is_windowed else predict(*args, **kwargs)
 
 
-_METHODS: dict[str, Any] = {one.__name__[1:]: one for one in (_one_batch, _show_results, _predict)}
-_METHODS["_do_one_batch"] = _do_one_batch
+_METHODS: dict[str, Any] = {"one_batch": _one_batch, "show_results": _show_results, "predict": _predict}
+_METHODS |= {"_do_one_batch": _do_one_batch, "_call_one": patches.call_event}

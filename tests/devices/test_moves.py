@@ -74,7 +74,7 @@ def test_gathered_dicts_do_not_pile_up_on_the_device(gpu):
 def test_loaders_put_together_by_hand_use_the_device_unless_told(gpu, device):
     items = [(torch.from_numpy(x), int(y == "odd")) for x, y in zip(XS, YS)]
     dls = DataLoaders(varlen.BucketDL(items, 4, shuffle=True), varlen.BucketDL(items, 4), device=device)
-    learn = quiet(varlen.seq_learner(dls, config=SMALL["cnn"]))
+    learn = quiet(varlen.seq_learner(dls, "cnn", config=SMALL["cnn"]))
     learn.show_results(max_n=1)
     learn.fit(1)
     assert len(learn.get_preds()[0]) == len(items) and not on_device(dls.one_batch()[0])

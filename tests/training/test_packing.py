@@ -77,7 +77,7 @@ def assert_same_training(packed, padded):
     torch.testing.assert_close(list(packed.get_preds(0)[0]), list(padded.get_preds(0)[0]), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model, task", zip([*SMALL] * 2, TASKS))
+@pytest.mark.parametrize("model, task", list(zip([*SMALL] * 2, TASKS)))
 def test_the_default_learner_learns_what_padded_random_batches_teach(model, task):
     assert_same_training(trained(TASKS[task](), model), trained(TASKS[task](mix=1), model, pack=False))
 

@@ -9,13 +9,13 @@ import pytest
 import torch
 from fastai.callback.core import Callback, CancelBatchException
 from fastai.callback.hook import ActivationStats, hook_output
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner, load_learner
 from fastcore.basics import defaults
 from torch import nn
 
 from fastai_varlen.all import SeqDataLoaders, VarLenCallback, seq_learner
-from tests.toys import VALID, Lens, flat, quiet, told, toy_dls, toy_learner
+from tests.toys import LENGTHS, VALID, Lens, flat, quiet, told, toy_block, toy_dls, toy_learner
 
 
 def test_only_a_learner_on_our_loaders_gets_the_callback():
@@ -51,6 +51,25 @@ def test_overridden_methods_keep_those_of_a_subclass_and_of_the_instance():
     learn.one_batch = lambda i, b: calls.append(i) or Learner.one_batch(learn, i, b)
     assert told(learn) == VALID and calls[3::2] == [0, 1, 2]
     assert told(copy.deepcopy(toy_learner(toy_dls(), Lens()))) == VALID
+
+
+def test_callbacks_get_the_events_that_they_get_in_a_stock_learner():
+    class Every(Callback):
+        def __call__(self, name):
+            seen.append(name)
+
+    class Late(Callback):
+        order = 99
+
+        def after_pred(self):
+            seen.append("late")
+
+    runs = []
+    for dl_type in (TfmdDL, None):
+        seen, dls = [], toy_block(dl_type=dl_type).dataloaders(LENGTHS, bs=20)
+        toy_learner(dls, cbs=[Late(), Every(), Callback(after_pred=lambda _: seen.append("own"))]).fit(1)  # noqa: B023
+        runs.append(seen)
+    assert runs[0] == runs[1] and {"late", "own", "after_step"} <= set(runs[0])
 
 
 def test_a_callback_may_predict_in_the_middle_of_a_batch():
