@@ -33,7 +33,7 @@ from ..training.patches import device_of, evaluating, find_callback
 # %% auto #0
 __all__ = ['batch_report']
 
-# %% ../../nbs/tools/report.ipynb #b0912b38
+# %% ../../nbs/tools/report.ipynb #8f6835f8
 Computed = Callable[[Ints, int], NDArray]  # From the lengths and the width of a batch, the steps computed for each item
 
 
@@ -52,7 +52,7 @@ class FieldSteps(NamedTuple):
         lens = lens_after(dl.after_item.fs if part.field in inputs else (), lens, 0 if dl.training else 1)
         widths = shaper.widths(lens)
         kept = widths if shaper.resizes else lens if shaper.max_len is None else np.minimum(lens, shaper.max_len)
-        return cls(*(one.reshape(len(lens), -1) for one in (lens, kept, widths)), shaper.resizes)
+        return cls._make([*(one.reshape(len(lens), -1) for one in (lens, kept, widths)), shaper.resizes])
 
 
 class BatchStats:
@@ -89,7 +89,7 @@ def length_signal(lens: Ints, labels: NDArray) -> tuple[float, float]:
         return float((guesses == values).mean()), float(values.value_counts(normalize=True).max())
     return max(float(1 - ((guesses - values) ** 2).mean() / values.var(ddof=0)), 0) if values.var() else 0, 0
 
-# %% ../../nbs/tools/report.ipynb #512a76e6
+# %% ../../nbs/tools/report.ipynb #fcfa1d73
 class BatchReport:
     "The result of `batch_report`. Print it, or read its `stats`, `level` and `advice`."
 
@@ -110,7 +110,7 @@ class BatchReport:
         self.stats, self.random = BatchStats(planner, self.fields, self.computed), self.trial(mix=1)
         self.lens = np.maximum.reduce([field.lens.prod(1) for field in self.fields])
         idxs = np.random.default_rng(0).permutation(dl.n)[:20_000]
-        self.labels = cheap_labels(dl, idxs) if labels is None else np.asarray(labels)[idxs]
+        self.labels: Any = cheap_labels(dl, idxs) if labels is None else np.asarray(labels)[idxs]
         self.signal = None if self.labels is None or dl.n < 20 else length_signal(self.lens[idxs], self.labels)
 
     def trial(self, **changes: Any) -> BatchStats:

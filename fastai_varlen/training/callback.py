@@ -45,21 +45,20 @@ from .stitching import WholeItems, predict_item
 # %% auto #0
 __all__ = ['VarLenCallback']
 
-# %% ../../nbs/training/callback.ipynb #b3153cd9
+# %% ../../nbs/training/callback.ipynb #bd128f97
 def _accumulate(metric: Any, learn: Any) -> None:
     loss, is_average = learn.loss_func, type(metric).accumulate is AvgLoss.accumulate
     is_masked = isinstance(loss, MaskedLoss) and loss.reduction == "mean"
-    if not (is_masked or isinstance(loss, ModelLoss)) or not (is_average or isinstance(metric, AvgSmoothLoss)):
-        return metric.accumulate(learn)
-    n = int(loss.labelled(learn.yb[0]).flatten(1).any(1).sum()) if is_masked else loss.count
-    if not is_average:  # on several processes, the loss is that of all
-        return metric.accumulate(learn) if n or not metric.count or num_distrib() > 1 else None
-    total = learn.loss.mean() * n
-    if is_masked and loss.one_class and isinstance(metric, Perplexity):
+    n: Any = int(loss.labelled(learn.yb[0]).flatten(1).any(1).sum()) if is_masked else getattr(loss, "count", None)
+    if is_average and is_masked and loss.one_class and isinstance(metric, Perplexity):
         pred, targ = in_step(learn.pred, learn.yb[0], loss.axis)
         real = loss.labelled(targ)
-        total, n = F.cross_entropy(pred[real].float(), targ[real], reduction="sum"), int(real.sum())
-    metric.total, metric.count = metric.total + learn.to_detach(total), metric.count + n
+        metric.total += learn.to_detach(F.cross_entropy(pred[real].float(), targ[real], reduction="sum"))
+        metric.count += int(real.sum())
+    elif is_average and (is_masked or isinstance(loss, ModelLoss)):
+        metric.total, metric.count = metric.total + learn.to_detach(learn.loss.mean()) * n, metric.count + n
+    elif not (n == 0 and isinstance(metric, AvgSmoothLoss) and metric.count) or num_distrib() > 1:
+        metric.accumulate(learn)  # on several processes, the training loss is that of all
 
 
 class _MetricView:

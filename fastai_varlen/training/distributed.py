@@ -39,7 +39,7 @@ from .patches import as_plain_batch_norms, detach_here, find_callback
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/training/distributed.ipynb #e83000c3
+# %% ../../nbs/training/distributed.ipynb #c9785ddb
 def _sample(item: Any) -> object:
     "A few values of a raw item, without what may differ between machines: folders, and the last digits of floats."
     if isinstance(item, str | PurePath):
@@ -74,7 +74,7 @@ def _shared(dl: PlannedDL, keep_order: bool) -> PlannedDL | None:
         return dl.dealt()
     place = {name: getattr(dl.progress, name) for name in ("seed", "epoch", "start", "ranks", "packed", "bucketed")}
     vars(dl.progress).update(from_all(place)[0])
-    costs = dl.batch_costs(plan) if (plan := dl.epoch_plan()) else []
+    costs: Any = dl.batch_costs(plan) if (plan := dl.epoch_plan()) else []
     agree = len(set(from_all(zlib.crc32(np.concatenate([plan.flat(), plan.sizes, costs]).tobytes())))) == 1
     table = deal_batches(costs, num_distrib(), keep_order=keep_order)
     return dl.view(shard=Shard(table, rank_distrib())) if agree else None

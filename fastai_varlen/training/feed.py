@@ -144,7 +144,7 @@ class Inputs:
         self.sequences = {at: x for at, x in enumerate(fields) if isinstance(x, Padded | PackedTensor)}
         return fields
 
-# %% ../../nbs/training/feed.ipynb #9cbd11fe
+# %% ../../nbs/training/feed.ipynb #ae504255
 class Feed:
     "The part of `VarLenCallback` that stands between the batches of one pass and the model."
 
@@ -152,8 +152,8 @@ class Feed:
         self.cb, self.learn, self.caller, self.per_step = cb, (learn := cb.learn), caller, per_step
         self.dl, self.training, self.model = vars(learn).get("dl"), learn.training, learn.model
         self.modules, self.is_watched = list(learn.model.modules()), reads_inputs(learn)
-        self.stitches = not learn.training and cb.whole_items.stitches
-        self.gather, self.notes = not learn.training and find_callback(learn, GatherPredsCallback), list[BatchNotes]()
+        self.stitches, self.notes = not learn.training and cb.whole_items.stitches, list[BatchNotes]()
+        self.gather: Any = None if learn.training else find_callback(learn, GatherPredsCallback)
         reads_text = needs_lens and cb.any_model and not isinstance(source, SequenceDL)
         self.inputs = Inputs(learn, source, caller, caller.layout.kind == "packed" and not self.is_watched, reads_text)
         self.release()
@@ -219,7 +219,7 @@ class Feed:
 
     def _padded(self, output: Any, lead: Extent | None) -> tuple[Any, Any]:
         "`output` as the loss takes it. A convolution's `(bs, classes, time)` may thus become `(bs, time, classes)`."
-        if lead is None or (any(isinstance(y, DictBatch) for y in self.targets) and getattr(output, "is_nested", 0)):
+        if lead is None or (any(isinstance(y, DictBatch) for y in self.targets) and getattr(output, "is_nested", None)):
             return output, None
         output, extent = padded_output(output, lead, self.per_step if self.caller.form == "flat" else False)
         loss, cb = self.learn.loss_func, self.cb

@@ -192,7 +192,7 @@ def choose_layout(model: Any, dl: Any, form: str, pack: bool | None, any_model: 
         return Layout("split", obstacle or "a callback mixes parts of rows", one_call, not one_call)
     return Layout("packed")
 
-# %% ../../nbs/training/forms.ipynb #fc20bc37
+# %% ../../nbs/training/forms.ipynb #0a11516f
 def has_padding(field: object) -> bool:
     "Would a rectangle of this input hold steps that are not real?"
     if isinstance(field, DictBatch):
@@ -209,7 +209,7 @@ def _packed(field: Any) -> object:
         packed = {path: PackedTensor.from_padded(entries[path], lens[path], 0, field.side) for path in field.named.pad}
         return replace(field, entries=entries | packed)
     if isinstance(field, Padded):
-        return PackedTensor.from_padded(plain(field.data), field.extent.lens, field.dim, field.side)
+        return PackedTensor.from_padded(plain(field.data), field.extent.lens, cast(int, field.dim), field.side)
     return field
 
 
@@ -264,5 +264,5 @@ class ModelCaller:
                 f"Each batch has {len(args)} inputs, and the model's `forward` takes fewer. Give it an argument for "
                 "each, as in `forward(self, x, static)`, or leave `static_cols` or `static` out of the loaders."
             )
-        forward = (lambda x, *a, **k: self.forward(self.prepare(x), *a, **k)) if self.prepare else self.forward
+        forward: Any = (lambda x, *a, **k: self.forward(self.prepare(x), *a, **k)) if self.prepare else self.forward
         return (partial(self.runner, forward) if packed else forward)(*args, **kwargs, **extra)
