@@ -35,7 +35,7 @@ from ..tfms.pad import PadBatch, ShapeFields, Shaper, as_dim
 # %% auto #0
 __all__ = ['SeqBlock']
 
-# %% ../../nbs/datablock/blocks.ipynb #698b75fb
+# %% ../../nbs/datablock/blocks.ipynb #871288d9
 Names = tuple[Hashable, ...]
 PER_STEP = ("tagging", "multi-label tagging", "regression at each step")
 _MAX_CHANNELS = 8  # An item with so few on its channel axis may really have them, for a transform to mix down
@@ -60,7 +60,7 @@ def _in_dtype(item: Tensor, dtype: torch.dtype) -> Tensor:
     return converted if ((converted := item.to(dtype)) == item).all() else item
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schema:
     "The form of the training items of one field."
 
@@ -89,7 +89,7 @@ class Schema:
             raise ValueError(f"The model takes ({wanted}), and {describe_item()} is {tuple(item.shape)}. Transpose it.")
         return item
 
-# %% ../../nbs/datablock/blocks.ipynb #6cf8a3b1
+# %% ../../nbs/datablock/blocks.ipynb #518131b7
 def channel_offsets(items: Sequence, dim: Dim, names: Names | None = None) -> tuple[float, ...] | None:
     "The level to take off each channel of these training items, or `None` if float32 needs none."
     is_wide = items[0].dtype == np.float64 or (items[0].dtype.kind in "iu" and items[0].ndim > 1)
@@ -105,13 +105,11 @@ def channel_offsets(items: Sequence, dim: Dim, names: Names | None = None) -> tu
         offsets[at] = level if np.nanstd(values[:, at]) < abs(level := np.nanmedian(values[:, at])) / 4 else 0
         shifted = [x[known, at] - offsets[at] for x in items if (known := np.isfinite(x[:, at])).any()]
         if np.mean([np.ptp(x - x.astype(np.float32)) > np.ptp(x) / 4 for x in shifted]) > 0.5:
-            raise ValueError(
-                f"Channel {at if names is None else names[at]!r} moves too little within an item for float32 to hold. "
-                "Subtract each item's first value, or convert the channel to float32 if its level is all that counts."
-            )
+            way_out = "Subtract each item's first value, or convert it to float32 if its level is all that counts."
+            raise ValueError(f"Channel {names[at] if names else at!r} moves too little for float32 to hold. {way_out}")
     return tuple(offsets.tolist()) if offsets.any() else None
 
-# %% ../../nbs/datablock/blocks.ipynb #592a5b9d
+# %% ../../nbs/datablock/blocks.ipynb #4b404f80
 Item: TypeAlias = ArrayLike | Tensor | pd.DataFrame | pd.Series
 
 
@@ -133,10 +131,8 @@ def in_column_order(table: pd.DataFrame, names: Names | None) -> pd.DataFrame:
         return table
     places = [found[0] if len(found := matching_columns(table, name)) == 1 else None for name in names]
     for name in (name for name, at in zip(names, places) if at is None or places.count(at) > 1):
-        raise ColumnError(
-            f"The training items have the columns {list(names)}, and {describe_item()} has {list(table.columns)}. "
-            f"Give it one called {name!r}, or pass `.values` to have the columns read by position."
-        )
+        found = f"The training items have the columns {list(names)}, and {describe_item()} has {list(table.columns)}"
+        raise ColumnError(f"{found}. Give it one called {name!r}, or pass `.values` to have them read by position.")
     return table.iloc[:, places]
 
 
@@ -144,8 +140,6 @@ def _unnested(x: Item) -> Any:
     "A row of a nested DataFrame as a table with a row for each step. Anything else stays as it is."
     if not (isinstance(x, pd.Series) and x.dtype == object and len(x) and all(map(is_several, x))):
         return x
-    if len(set(map(len, x))) > 1:
-        raise ValueError(f"The channels of {describe_item()} differ in length: {x.map(len).to_dict()}. Align them.")
     return x.iloc[0] if np.ndim(x.iloc[0]) > 1 and len(x) == 1 else pd.DataFrame(dict(x.map(np.asarray)))
 
 
@@ -157,17 +151,7 @@ def _index_times(x: Item) -> pd.Index | None:
     is_time = is_time and index.is_monotonic_increasing and index.is_unique
     return pd.Index(read_times(index.to_series())) if is_time else None
 
-
-def _item_array(x: Any, dim: Dim, channels: Names | None) -> Any:
-    "An item as an array with time on `dim`, or as a tensor if NumPy cannot hold it. It may share memory with `x`."
-    if not isinstance(x := _unnested(x), (pd.DataFrame, pd.Series)):
-        return as_array(x)
-    frame = x.to_frame() if x.ndim == 1 else in_column_order(x, channels)
-    if (values := frame.to_numpy()).dtype.kind not in "biufc":
-        values = np.stack([read_numbers(one, f"Drop it from {describe_item()}") for _, one in frame.items()], axis=1)
-    return values[:, 0] if x.ndim == 1 else values if dim in (0, -2) else values.T
-
-# %% ../../nbs/datablock/blocks.ipynb #c273b1f6
+# %% ../../nbs/datablock/blocks.ipynb #b27290b0
 def pad_on_axis(pad: Any, dim: Dim | None) -> Shaper:
     "`pad`, which may lack its brackets, or the default, with its time axis set to `dim` if that is given."
     if not isinstance(pad := PadBatch() if pad is None else pad() if isinstance(pad, type) else pad, Shaper):
@@ -227,13 +211,14 @@ class ToSeq(SeqSource):
             dtype = getattr(torch, model_dtype(np.result_type(*items)).name)
         self.schema = Schema(torch.float32 if offsets else dtype, shape, self.dim, channels, offsets=offsets)
 
-    def note(self, **facts: Any) -> None:
-        "Add `facts` to the schema."
-        self.schema = replace(self.schema, **facts)
-
-    def read(self, x: Item, channels: Names | None = None) -> Any:
+    def read(self, x: Any, channels: Names | None = None) -> Any:
         "`x` with the channels and the axes of the training items, in its own units and with its gaps."
-        if not (array := _item_array(x, self.dim, self.schema.channels if self.schema else channels)).ndim:
+        if isinstance(x := _unnested(x), (pd.DataFrame, pd.Series)):
+            frame = x.to_frame() if x.ndim == 1 else in_column_order(x, getattr(self.schema, "channels", channels))
+            if (values := frame.to_numpy()).dtype.kind not in "biufc":
+                values = np.column_stack([read_numbers(one, "Drop or encode it") for _, one in frame.items()])
+            x = values[:, 0] if x.ndim == 1 else values if self.dim in (0, -2) else values.T
+        if not (array := as_array(x)).ndim:
             time_axes(self.dim, 0)  # raises
         return self.schema.reshape(array) if self.schema else array
 
@@ -286,7 +271,7 @@ def SeqBlock(
     to_seq.length_func = length_func
     return TransformBlock(type_tfms=to_seq, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
-# %% ../../nbs/datablock/blocks.ipynb #94cbaeac
+# %% ../../nbs/datablock/blocks.ipynb #ac7b18f3
 def beside(left: pd.DataFrame, right: pd.DataFrame, suffix: str = "_") -> pd.DataFrame:
     "The columns of both tables. One of `right` gets `suffix` if its name is taken."
     return left.join(right.set_axis(left.index).rename(columns={name: f"{name}{suffix}" for name in left}))
@@ -297,9 +282,10 @@ class StepTimes:
     "The time of every step of many items, one item after another."
 
     parsed: pd.Index  # Numbers, dates or durations
-    given: pd.Index  # The same as the user wrote them, so that results join back
+    given: pd.Index  # The time column as the user wrote it, so that results join back
     bounds: Ints  # Where each item starts, and where the last ends
-    on_grid: bool = False
+    on_grid: bool = False  # Then `given` has other steps
+    stride: Any = None  # What to add to a step's time for the next step's, if that is known
 
     @classmethod
     def concat(cls, parts: Sequence) -> StepTimes | None:
@@ -308,7 +294,8 @@ class StepTimes:
             return parts[0] if len(parts) == 1 else None
         parsed, given = (first.append(rest) for first, *rest in zip(*((one.parsed, one.given) for one in parts)))
         bounds = np.cumsum([0, *(len(one.parsed) for one in parts)])
-        return None if parsed.dtype == object else cls(parsed, given, bounds, parts[0].on_grid)
+        stride = parts[0].stride if all(one.stride is not None for one in parts) else None
+        return None if parsed.dtype == object else cls(parsed, given, bounds, parts[0].on_grid, stride)
 
     def of_window(self, windows: Windows, idx: int) -> pd.Index:
         first = self.bounds[windows.owners[idx]] + windows.starts[idx]
@@ -329,20 +316,22 @@ class StepTimes:
         cut = min(left[-max(int(share * len(times)), 1) :][0], times[(firsts + starts)[starts > 0]].max())
         return np.minimum(np.add.reduceat(times < cut, firsts, dtype=np.int64), ends)
 
-    def at(self, owners: Ints, steps: Ints, stride: Any = None) -> pd.Index:
-        "The times of those steps, under the user's name. With the `stride` of a step, they may lie past an item's end."
+    def at(self, owners: Ints, steps: Ints) -> pd.Index:
+        "The times of those steps, in the user's form and under their name. With a `stride`, they may be future steps."
         name, lens = "time" if self.given.name is None else self.given.name, np.diff(self.bounds)[owners]
         ahead, places = (steps - lens + 1).clip(min=0), self.bounds[owners] + np.minimum(steps, lens - 1)
-        if stride is None:
+        if not (self.on_grid or ahead.any()):
             return self.given[places].rename(name)
-        found = pd.Series(self.parsed[places], name=name)
-        if found.dtype.kind == "M" and isinstance(stride, pd.offsets.Day):
+        found, stride = pd.Series(self.parsed[places], name=name), self.stride
+        if isinstance(stride, pd.offsets.Day) and found.dtype.kind == "M":
             stride = pd.DateOffset(days=stride.n)  # a local day, in every version of pandas
-        elif found.dtype.kind != "M" or isinstance(stride, pd.Timedelta | pd.offsets.Tick):
-            return pd.Index(found + ahead * (stride if found.dtype.kind in "iuf" else pd.Timedelta(stride)), name=name)
-        for (last, count), rows in found[ahead > 0].groupby([found, pd.Series(ahead)]).groups.items():
-            found[rows] = last + stride * int(count)
-        return pd.Index(found)
+        for count, rows in found[ahead > 0].groupby(ahead[ahead > 0]):
+            found = found.mask(ahead == count, rows.map({last: last + stride * int(count) for last in rows.unique()}))
+        found, first = pd.Index(found), self.given[0]
+        form = isinstance(first, str) and found.dtype.kind == "M" and pd.tseries.api.guess_datetime_format(first)
+        if form and not ("%f" in form or "%z" in form) and pd.to_datetime(text := found.strftime(form)).equals(found):
+            return text
+        return found.to_period(first.freq) if isinstance(first, pd.Period) else found
 
 
 @dataclass

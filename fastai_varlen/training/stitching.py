@@ -59,7 +59,7 @@ def _stitched(outputs: Sequence[object], extents: Sequence[Extent], windows: Win
     items = [_resized(item, steps).movedim(0, axis) for item, steps in zip(items, whole.extent.lens.tolist())]
     return PadBatch(dim=axis, side=whole.side, width=whole.extent.widths[0] or None).shape(items)
 
-# %% ../../nbs/training/stitching.ipynb #a6210f3e
+# %% ../../nbs/training/stitching.ipynb #3af99cc0
 _MAX_STEPS = 2**20  # In a batch of whole items, if the loader has no budget
 
 
@@ -93,14 +93,6 @@ def _uncropped(dl: TfmdDL, keep_size: bool) -> TfmdDL:
     return loader_copy(dl, **stages).view_with_lens().view(packed=False, steps=False)
 
 
-def _keeps_steps(learn: Learner) -> bool:
-    "Has the output a step for each step that the loader's padding transform is given?"
-    model, probe = inner_model(learn.model), torch.tensor([63, 64])
-    strides = isinstance(model, ChangesLens) and not torch.equal(model.out_lens(probe), probe)
-    resampled = any(isinstance(tfm, ChangesLens) for tfm in learn.dl.after_batch.fs)
-    return not (strides or resampled or isinstance(learn.loss_func, LengthAwareLoss))
-
-
 class WholeItems:
     "The part of `VarLenCallback` that makes per-step predictions cover their items."
 
@@ -122,7 +114,11 @@ class WholeItems:
         moving = [tfm for tfm in _augmentations(dl.after_item.fs, dl) if isinstance(tfm, TimeAugment)]
         if not moving and not any(one.resizes or _may_crop(dl, at, one) for at, one in shapers.items()):
             return
-        self.stitches = _keeps_steps(learn) and not any(isinstance(one.dim, tuple) for one in shapers.values())
+        model, probe = inner_model(learn.model), torch.tensor([63, 64])
+        strides = isinstance(model, ChangesLens) and not torch.equal(model.out_lens(probe), probe)
+        moves_steps = strides or any(isinstance(tfm, ChangesLens) for tfm in dl.after_batch.fs)
+        has_one_axis = not any(isinstance(one.dim, tuple) for one in shapers.values())
+        self.stitches = has_one_axis and not (moves_steps or isinstance(learn.loss_func, LengthAwareLoss))
         learn.dl, self.shapers, self.n_rows = _uncropped(dl, keep_size=not self.stitches), shapers, dl.bs
         self.stretches = [tfm for tfm in moving if isinstance(tfm, TimeStretch)]
         if self.stitches and isinstance(dl, BucketDL) and dl.budget:  # it bounds the windows in one call of the model

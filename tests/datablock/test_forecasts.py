@@ -10,7 +10,7 @@ from fastai.learner import Learner, load_learner
 from fastai.losses import MSELossFlat
 from torch import nn
 
-from fastai_varlen.all import SeqDataLoaders, embed_sequences, predict_sequences, seq_learner
+from fastai_varlen.all import SeqDataLoaders, SeqNormalize, embed_sequences, predict_sequences, seq_learner
 
 SMALL = {"channels": (4,)}
 
@@ -88,7 +88,8 @@ def test_a_gap_is_no_target_and_is_not_filled_from_one(nan):
 
 
 @pytest.mark.parametrize(
-    "freq, zone, grid", [("MS", None, None), ("B", None, None), ("D", "Europe/Paris", "D"), ("h", "UTC", "h")]
+    "freq, zone, grid",
+    [("MS", None, None), ("B", None, None), ("C", None, "C"), ("D", "Europe/Paris", "D"), ("h", "UTC", "h")],
 )
 def test_a_forecast_has_the_times_after_each_series(freq, zone, grid):
     longer = sales([92, 15, 5], freq, tz=zone)
@@ -100,6 +101,27 @@ def test_a_forecast_has_the_times_after_each_series(freq, zone, grid):
     assert len(joined) == 9 and (joined.sold - joined.prediction == joined.ahead).all()
 
 
+@pytest.mark.parametrize("freq", [None, "MS"])
+@pytest.mark.parametrize("written", [lambda day: day.dt.strftime("%Y-%m-%d"), lambda day: day.dt.to_period("M")])
+def test_dates_as_text_or_periods_come_back_so(written, freq):
+    longer = sales([30, 20]).assign(day=lambda df: written(df.day))
+    learn = naive_learner(forecasts(df := longer[longer.sold % 100 < 15], freq=freq))
+    joined = predict_sequences(learn, df, agg=None).to_frame().merge(longer)
+    assert len(joined) == 2 * 8 * 3 and (joined.sold - joined.prediction == joined.ahead).all()
+
+
+def test_times_of_another_kind_or_rate_are_not_continued():
+    learn = naive_learner(forecasts(sales()))
+    for df in (sales([5], "h"), sales([5]).assign(day=range(5))):
+        assert predict_sequences(learn, df).to_frame().step.tolist() == [5, 6, 7]
+
+
+def test_a_forecast_from_normalised_inputs_is_in_the_users_units():
+    df = sales().assign(sold=lambda df: df.sold % 100 + 1000)
+    learn = seq_learner(forecasts(df, batch_tfms=SeqNormalize()), config=SMALL)
+    assert predict_sequences(learn, df)[0].tolist() == pytest.approx([1020] * 3, abs=30)
+
+
 def test_an_export_forecasts_and_backtests():
     naive_learner(forecasts(df := sales().assign(day=lambda df: 1990 + df.sold.astype(int) % 100))).export()
     learn = load_learner("export.pkl")
@@ -109,12 +131,10 @@ def test_an_export_forecasts_and_backtests():
     assert len(joined) == 63 + 9 and (joined.sold - joined.prediction == joined.ahead).all()
 
 
-@pytest.mark.parametrize(
-    "ys, channels", [(None, [0, 1]), (1, [1]), ([1, 0], [1, 0]), ("same", [0, 1]), ("second", [1])]
-)
+@pytest.mark.parametrize("ys, channels", [(None, [0, 1]), (1, [1]), ([1, 0], [1, 0]), ("xs", [0, 1])])
 def test_arrays_forecast_the_channels_that_are_asked_for(ys, channels):
     xs = [np.stack([np.arange(n), -np.arange(n)]) for n in (20, 14)]
-    ys = {"same": xs, "second": [x[1] for x in xs]}.get(ys, ys) if isinstance(ys, str) else ys
+    ys = xs if ys == "xs" else ys
     dls = SeqDataLoaders.from_arrays(xs, ys, window=5, horizon=2, bs=4)
     x, y = dls.valid_ds[-1]
     assert x.dtype == torch.float32 and y.tolist() == xs[1][channels, -2:].T.ravel().tolist()

@@ -9,7 +9,15 @@ import torch
 from fastai.learner import load_learner
 from torch import nn
 
-from fastai_varlen.all import Ragged, SeqDataLoaders, SeqTargetBlock, check_loader, predict_sequences, seq_learner
+from fastai_varlen.all import (
+    PadBatch,
+    Ragged,
+    SeqDataLoaders,
+    SeqTargetBlock,
+    check_loader,
+    predict_sequences,
+    seq_learner,
+)
 
 TRACE = np.arange(1000.0)[None]
 TAGS = np.where(TRACE[0] % 3 == 0, "tick", "tock")
@@ -71,13 +79,14 @@ def test_a_mapped_trace_and_its_labels_are_not_copied(tmp_path, stored):
     [
         ([TAGS], {"hop": 5}, "`window=`"),
         ([TAGS], {"window": 0}, "`window` must be an integer"),
-        ([TAGS], {"window": 900}, "too few to split in time"),
+        ([TAGS], {"window": 900}, "`window` and `gap` may need more"),
         ([TAGS], {"window": 10, "stratify": True}, "`stratify`"),
         ([TAGS], {"window": 10, "n_folds": 3}, "`n_folds`"),
         (["a"], {"window": 10, "window_label": "last"}, "label at each step"),
         ([TRACE[0] / 7], {"window": 10, "window_label": "any"}, 'Pass `"last"`'),
         (None, {"window": 10, "horizon": 1000}, "longest series has 1,000 steps: `horizon=1000`"),
         (None, {"window": 10, "horizon": 2, "window_label": "any"}, "`window_label`"),
+        (None, {"window": 10, "horizon": 2, "pad": PadBatch(max_len=5)}, "`max_len`.*`window`"),
         ([TRACE[0] + 1], {"window": 10, "horizon": 2}, "which channels"),
         ([TAGS[1:]], {"window": 10, "y_block": SeqTargetBlock()}, "1000 steps and 999 targets"),
         ([TAGS[:9]], {"window": 10, "y_block": SeqTargetBlock(aligned=False)}, "transcript"),
@@ -171,6 +180,7 @@ def test_one_trace_has_a_test_set_at_its_end():
         ([*"aaab", *"abbb", None, "c", None, None, *[None] * 4], "majority", ["a", "b", "c"]),
         ([*"aaab", *"bbba", None, "c", None, None, *[None] * 4], "last", ["b", "a", "c"]),
         ([*"aaab", *"cccc"], "any", [["a", "b"], ["c"]]),
+        ([24, 24, 1, 24, 12, 12, 5, 12], "majority", ["24", "12"]),
         ([0, 0, 1, 0, 0, 0, 0, 0], "any", ["1", "0"]),
         ([[1, 0], [1, 0], [1, 1], [0, 0], *[[0, 1]] * 4], "majority", [["0"], ["1"]]),
         ([0.5, 1.5, 2.5, 3.5, 4.5, 5.5, 6.5, np.nan], "last", [3.5, 6.5]),
