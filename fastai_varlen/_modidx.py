@@ -4031,6 +4031,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                   'fastai_varlen/training/callback.py'),
                                                  'fastai_varlen.training.callback.VarLenCallback.after_fit': ( 'training/callback.html#varlencallback.after_fit',
                                                                                                                'fastai_varlen/training/callback.py'),
+                                                 'fastai_varlen.training.callback.VarLenCallback.after_loss': ( 'training/callback.html#varlencallback.after_loss',
+                                                                                                                'fastai_varlen/training/callback.py'),
                                                  'fastai_varlen.training.callback.VarLenCallback.after_validate': ( 'training/callback.html#varlencallback.after_validate',
                                                                                                                     'fastai_varlen/training/callback.py'),
                                                  'fastai_varlen.training.callback.VarLenCallback.before_fit': ( 'training/callback.html#varlencallback.before_fit',

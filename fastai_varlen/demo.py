@@ -28,7 +28,7 @@ from .tools.plots import plot_batches
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/demo.ipynb #be3c6fac
+# %% ../nbs/demo.ipynb #754311a2
 with warnings.catch_warnings(action="ignore", category=FutureWarning):  # fastai's use of `torch.jit.script`
     import fastai.callback.progress
     import fastai.callback.schedule  # noqa: F401  Gives `Learner` its `fit_one_cycle`
@@ -36,7 +36,7 @@ with warnings.catch_warnings(action="ignore", category=FutureWarning):  # fastai
 WAYS = ("packed", "random, padded", "bucketed", "interpolated")
 
 
-def generated_data(n: int = 2000) -> tuple[varlen.Ragged, list[str]]:
+def generated_data(n: int = 1000) -> tuple[varlen.Ragged, list[str]]:
     "Noisy waves whose lengths have a long tail, labelled by their period."
     rng, periods = np.random.default_rng(0), {"fast": 6, "medium": 10, "slow": 16}
     labels, lens = rng.choice(list(periods), n).tolist(), rng.lognormal(5, 0.9, n).clip(16, 4000).astype(int)

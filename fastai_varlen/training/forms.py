@@ -192,7 +192,7 @@ def choose_layout(model: Any, dl: Any, form: str, pack: bool | None, any_model: 
         return Layout("split", obstacle or "a callback mixes parts of rows", one_call, not one_call)
     return Layout("packed")
 
-# %% ../../nbs/training/forms.ipynb #0a11516f
+# %% ../../nbs/training/forms.ipynb #fd8c31cc
 def has_padding(field: object) -> bool:
     "Would a rectangle of this input hold steps that are not real?"
     if isinstance(field, DictBatch):
@@ -240,7 +240,7 @@ class ModelCaller:
         is_tensordict = self.form == "data" and any(isinstance(x, DictBatch) and x.origin is not dict for x in fields)
         if self.layout.kind == "packed" and is_tensordict:  # only a batch tells what the items were
             self.layout = Layout("split", one_call=bool(run.has_batch_stats(self.model)))
-        is_padded = any(map(has_padding, fields))
+        is_padded = any(map(has_padding, fields)) or (self.runner.alone and not self.model.training)
         if self.layout.kind == "packed":
             fields = [_packed(x) if is_padded else plain(x.data) if isinstance(x, Padded) else x for x in fields]
             return self._call(fields, describe, extra, packed=is_padded)

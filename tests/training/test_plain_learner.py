@@ -216,3 +216,19 @@ def test_a_planned_loader_of_anything_else_trains():
     learn = quiet(Learner(dls, nn.Linear(2, 2), loss_func=CrossEntropyLossFlat()))
     learn.fit(3, start_epoch=2)
     assert dls.train.epoch == 3
+
+
+def test_a_model_that_mixes_its_batch_answers_as_alone_on_equal_lengths_too():
+    learn = quiet(Learner(dls := loaders(), Net(lambda x: (x - x.mean()).amax(-1), nn.Identity)))
+    learn.fit(1)
+    xs = [x[:, :3] for x in XS[:5]]
+    assert_as_alone(learn, xs, dl=dls.test_dl(xs))
+
+
+@pytest.mark.parametrize("pack", [None, False])
+def test_a_callback_that_a_release_stored_still_gives_the_users_model_its_padding(pack):
+    stored = object.__new__(varlen.VarLenCallback)
+    stored.__setstate__({"_per_step": None, "_form": "data", "_pack": pack, "_call_cost": None})
+    learn = quiet(Learner(dls := loaders(), model := Net().eval(), cbs=stored))
+    padded = torch.cat([model(x) for x, _ in dls.valid]).tolist()
+    torch.testing.assert_close(learn.get_preds(act=itself, reorder=False)[0].tolist(), padded)
