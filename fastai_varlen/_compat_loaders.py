@@ -12,7 +12,7 @@ from ._compat import State, Stored, upgrades
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_loaders.ipynb #ceacecdd
+# %% ../nbs/compat_loaders.ipynb #e62ea70c
 class Lineage(Stored): ...
 
 
@@ -32,10 +32,6 @@ def _upgrade_planned_loader(dl: Any, state: State) -> None:
         state["columns"], memo = [], state["_memo"].items()
         state["_memo"] = {key: one for key, one in memo if key != "columns" and "staged" not in str(key)}
     state.update(progress=vars(state["progress"]), _plans={})
-
-
-@upgrades("BucketDL", "StreamDL")
-def _upgrade_bucket_loader(dl: Any, state: State) -> None:
-    for name, default in {"wgts": None, "balance": False, "min_bs": 1, "by": "length", "n_widths": None}.items():
-        state.setdefault(name, default)
-    state["_widths_for"] = state["n_widths"] if state.get("widths") else None
+    if "budget" in state:
+        state |= {"wgts": None, "balance": False, "min_bs": 1, "by": "length", "n_widths": None} | state
+        state["_widths_for"] = state["n_widths"] if state.get("widths") else None

@@ -22,7 +22,7 @@ from .core import Ints
 # %% auto #0
 __all__ = ['item_uniforms']
 
-# %% ../nbs/draws.ipynb #187e0c84
+# %% ../nbs/draws.ipynb #0b988c5a
 REPEAT_SHIFT = 40  # A key is an index, with the number of its earlier turns in this epoch above this bit
 
 
@@ -54,9 +54,12 @@ class DrawScope:
     "While entered, tells `item_uniforms` the seed, the epoch, and the keys of the current items."
 
     current: ContextVar[DrawScope | None] = ContextVar("draw_scope", default=None)
+    idx: int | None = None  # In a loader's `fetch`, the item that is being made
+    ahead: dict[int, Any] = {}  # There, what `read_ahead` gave, by key
 
     def __init__(self, seed: int, epoch: int, keys: Any, describe: Callable[[int], str] = "item {}".format):
         self.seed, self.epoch, self.keys, self.describe = seed, epoch, keys, describe
+        self.notes: list = []  # For `take_notes`
 
     def __enter__(self) -> Self:
         self._token = self.current.set(self)
@@ -109,7 +112,7 @@ def item_uniforms(
         return torch.rand(n_items, n_draws, dtype=torch.float64, device="cpu").numpy()
     return uniforms_from(scope.hashes(name, n_items), n_draws)
 
-# %% ../nbs/draws.ipynb #31819ce6
+# %% ../nbs/draws.ipynb #426614be
 def describe_item(row: int | None = None) -> str:
     "Name the current item, or a row of the current batch, for an error. A loader of ours knows which item that is."
     scope = DrawScope.current.get()

@@ -21,7 +21,7 @@ from ..tables import ArrowColumn, arrow_column, arrow_table, is_list
 # %% auto #0
 __all__ = ['ArrowRows']
 
-# %% ../../nbs/items/arrow.ipynb #c393e9bc
+# %% ../../nbs/items/arrow.ipynb #70b58b20
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 4096, 2**22  # These bound the memory that a check takes
 
 
@@ -30,9 +30,7 @@ def _rows_with(flags: NDArray[np.bool_], edges: Ints) -> NDArray[np.bool_]:
 
 
 def _null_rows(array: Any, edges: Ints) -> NDArray[np.bool_]:
-    if not array.null_count:
-        return np.zeros(len(edges) - 1, bool)
-    return _rows_with(array.is_null().to_numpy(zero_copy_only=False), edges)
+    return _rows_with(array.is_null().to_numpy(zero_copy_only=False) if array.null_count else np.zeros(0, bool), edges)
 
 
 def _decode(array: Any, as_nan: bool) -> tuple[NDArray, ...]:
@@ -101,11 +99,8 @@ def _time_axis(shapes: Ints, dim: int | None) -> tuple[int, tuple[int, ...]]:
     if not -ndim <= dim < ndim:
         raise ValueError(f"`dim={dim}` does not fit the Arrow column, whose rows have {ndim} axes.")
     if (stray := np.delete(differs, dim, axis=1).any(1)).any():
-        row = rows[stray.argmax()]
-        raise ValueError(
-            f"Rows may differ only on the time axis, `dim={dim}`, but row {rows[0]} has shape {tuple(first.tolist())} "
-            f"and row {row} has {tuple(shapes[row].tolist())}. Pass the right `dim`, or for several use a DataBlock."
-        )
+        row, shape = rows[stray.argmax()], tuple(shapes[rows[stray.argmax()]].tolist())
+        raise ValueError(f"Rows may differ only on the time axis, `dim={dim}`, but row {row} has {shape}. Pass `dim=`.")
     return dim, tuple(-1 if axis == dim % ndim else size for axis, size in enumerate(first.tolist()))
 
 # %% ../../nbs/items/arrow.ipynb #534d2c0c

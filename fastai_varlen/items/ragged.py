@@ -34,18 +34,15 @@ from ..draws import DrawScope, numbered
 # %% auto #0
 __all__ = ['Ragged']
 
-# %% ../../nbs/items/ragged.ipynb #aca1b7c7
+# %% ../../nbs/items/ragged.ipynb #bc5cefb4
 class Column:
-    "Items by position."
+    "Items by position. To be indexed with several at once, a subclass needs `subset(idxs)`."
 
+    subset: Callable[..., Any]
     iloc = property(lambda self: self)
 
     def item(self, idx: int) -> Any:
         "That item, after its type transforms. The caller may change it."
-        raise NotImplementedError
-
-    def subset(self, idxs: slice | NDArray) -> Any:
-        "Those items, without a copy of their values."
         raise NotImplementedError
 
     def lens_along(self, dim: Dim) -> Ints | None:
@@ -121,9 +118,6 @@ class Sequences(StoredColumn):
 
     def __len__(self) -> int:
         return len(self.lens)
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return (torch.from_numpy(view.copy()) for view in self.views())
 
     def __repr__(self) -> str:
         span = f"{self.lens.min()}..{self.lens.max()}" if len(self) else "0"
@@ -248,7 +242,7 @@ def _fingerprint(values: NDArray, offsets: Ints, meta: dict) -> int:
     starts = np.linspace(0, len(values), 0 if "checksum" in meta else 256, endpoint=False).astype(np.int64)
     return zlib.crc32(offsets.tobytes(), zlib.crc32(layout + b"".join(values[at : at + 64].tobytes() for at in starts)))
 
-# %% ../../nbs/items/ragged.ipynb #2d18113b
+# %% ../../nbs/items/ragged.ipynb #48e29686
 class _Buffer:
     "The flat values. A pickle holds their file if they have one, and a fingerprint of its contents."
 
@@ -269,11 +263,9 @@ class _Buffer:
 
 
 def _as_numpy(seq: ArrayLike) -> ArrayLike:
-    if not isinstance(seq, torch.Tensor):
-        return seq
-    if seq.dtype == torch.bfloat16:
+    if isinstance(seq, torch.Tensor) and seq.dtype == torch.bfloat16:
         raise TypeError("NumPy has no bfloat16, so a Ragged cannot hold it. Convert the items with `.float()`.")
-    return seq.detach().cpu() if seq.requires_grad or not seq.is_cpu else seq
+    return seq.detach().cpu() if isinstance(seq, torch.Tensor) and (seq.requires_grad or not seq.is_cpu) else seq
 
 
 def _cast(item: NDArray, dtype: np.dtype, idx: int) -> NDArray:
@@ -302,9 +294,11 @@ def _alike(seqs: Iterable[ArrayLike], dim: int, dtype: DTypeLike | None) -> Iter
             raise ValueError(f"Item {idx} is {item.dtype}, which item 0's {first.dtype} cannot hold. Pass `dtype=`.")
         yield _cast(item, np.dtype(first.dtype if dtype is None else dtype).newbyteorder("="), idx)
 
-# %% ../../nbs/items/ragged.ipynb #7cc71e67
+# %% ../../nbs/items/ragged.ipynb #cdc0095a
 class Ragged(Sequences):
     "Sequences that differ in length, in one flat buffer. Make one with `from_list`, `write` or `load`."
+
+    dtype = property(lambda self: self._buffer.values.dtype)
 
     def __init__(self, buffer: _Buffer, starts: Ints, lens: Ints, shape: tuple[int, ...], dim: int, finite: bool):
         self._buffer, self._starts, self.lens = buffer, starts, lens
@@ -319,8 +313,7 @@ class Ragged(Sequences):
         dtype: DTypeLike | None = None,  # A NumPy dtype; `None` is one that holds every item
     ) -> Ragged:
         "A `Ragged` in memory."
-        seqs = [_as_numpy(seq) for seq in seqs]
-        if not seqs:
+        if not (seqs := [_as_numpy(seq) for seq in seqs]):
             raise ValueError("There are no sequences. A Ragged needs at least one.")
         if not isinstance(dim, int | np.integer):
             raise ValueError(f"A Ragged has one time axis, and got `dim={dim!r}`. Use a DataBlock without a cache.")
@@ -371,10 +364,6 @@ class Ragged(Sequences):
         values = np.load(file, mmap_mode="r" if mmap else None)
         buffer = _Buffer(file, _fingerprint(values, offsets, meta)) if mmap else _Buffer(values)
         return cls(buffer, offsets[:-1], np.diff(offsets), tuple(meta["shape"]), meta["dim"], meta["finite"])
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._buffer.values.dtype
 
     def astype(self, dtype: DTypeLike) -> Ragged:
         "A copy in memory, of another NumPy dtype."

@@ -46,13 +46,16 @@ from ..tfms.pad import PadBatch, ShapeFields, Shaper, is_text_padder, with_shape
 # %% auto #0
 __all__ = ['SequenceDL', 'BucketDL']
 
-# %% ../../nbs/loaders/bucket.ipynb #d029576c
+# %% ../../nbs/loaders/bucket.ipynb #8a7b5e72
 class SequenceDL(PlannedDL):
     "A `PlannedDL` that makes sequences rectangular: with their block's transform, or the user's, or `PadBatch`."
 
     columns: list
     collate_fn: Callable[[list], Any] | None = None
     d = None  # tsai's learners read `vars`, `len` and `d`; the outputs are `c`
+    shaper = property(lambda self: next(tfm for tfm in self.before_batch.fs.items if isinstance(tfm, ShapeFields)))
+    fetcher = property(lambda self: (_is_stock(self, "fetch") and _whole_batches(self)) or self.fetch)
+    lens_asked = property(lambda self: bool(self.with_lens) or self.shaper.with_lens, doc="Did the user ask for them?")
 
     def __init__(
         self,
@@ -117,15 +120,6 @@ class SequenceDL(PlannedDL):
             self._choose_columns()
 
     @property
-    def shaper(self) -> ShapeFields:
-        return next(tfm for tfm in self.before_batch.fs.items if isinstance(tfm, ShapeFields))
-
-    @property
-    def lens_asked(self) -> bool:
-        "Did the user ask for lengths, and so expect a `Padded`?"
-        return bool(self.with_lens) or self.shaper.with_lens
-
-    @property
     def in_memory(self) -> bool:  # type: ignore[override]
         if set(map(type, self.after_item.fs)) - {ToTensor} or not _is_stock(self, "create_item", "do_item"):
             return False
@@ -158,6 +152,19 @@ class SequenceDL(PlannedDL):
             return self
         return self.view(lens=True)
 
+    def create_batch(self, samples: Sequence) -> Any:
+        return (self.shaper.stack if any(map(is_dict, fields_of(samples[0]))) else super().create_batch)(samples)
+
+    def create_item(self, idx: int | None) -> Any:
+        return tuple([column.item(idx or 0) for column in self.columns]) if self.columns else self.dataset[idx or 0]
+
+    def fetch(self, idxs: Ints) -> Any:
+        return whole(idxs) if (whole := _whole_batches(self)) else super().fetch(idxs)
+
+    def _one_pass(self) -> None:
+        super()._one_pass()
+        self.__dict__.update(_types=_data_types(self._types), _n_inp=self.shaper.n_inp or self._n_inp)
+
     def finisher(self, epoch: int) -> Callable[[Any, Ints], Any]:
         def transform(batch: Any) -> Any:
             batch = run_beside_lens(tfms.fs, batch, tfms.split_idx, self.lens_asked, shaper=self.shaper)
@@ -168,7 +175,7 @@ class SequenceDL(PlannedDL):
             self.once(("act", *map(id, [*self.after_item.fs, *tfms.fs])), lambda: _check_tfms_act(self))
         return super().finisher(epoch, transform)
 
-# %% ../../nbs/loaders/bucket.ipynb #6f253527
+# %% ../../nbs/loaders/bucket.ipynb #b9934f65
 def live_columns(dl: SequenceDL) -> list[cols.LiveColumn]:
     return dl.once("live", lambda: [cols.LiveColumn(field, dl.dataset) for field in cols.field_lists(dl.dataset)])
 
@@ -229,22 +236,6 @@ def _whole_batches(dl: SequenceDL) -> Callable[[Ints], tuple] | None:
 
 
 @patch
-def fetch(self: SequenceDL, idxs: Ints) -> Any:
-    return whole(idxs) if (whole := _whole_batches(self)) else PlannedDL.fetch(self, idxs)
-
-
-@patch(as_prop=True)
-def fetcher(self: SequenceDL) -> Callable[[Ints], Any]:
-    return (_is_stock(self, "fetch") and _whole_batches(self)) or self.fetch
-
-
-@patch
-def create_item(self: SequenceDL, idx: int | None) -> Any:
-    idx = idx or 0
-    return tuple([column.item(idx) for column in self.columns]) if self.columns else self.dataset[idx]
-
-
-@patch
 def do_item(self: SequenceDL, idx: int | None) -> Any:
     try:
         sample, tfms = self.create_item(idx), self.after_item
@@ -267,8 +258,7 @@ def do_batch(self: SequenceDL, samples: Sequence) -> Any:
         return _collate_samples(self, samples, may_pack=True)
     shaped = shaper(samples, 0 if self.training else 1, lens_for if self.lens_asked else 0)
     shaped = list(compose_tfms(shaped, tfms[at + 1 :], split_idx=split_idx))
-    stacks_dicts = any(map(is_dict, fields_of(shaped[0]))) and _is_stock(self, "create_batch")
-    batch = self.retain((shaper.stack if stacks_dicts else self.create_batch)(shaped), shaped)
+    batch = self.retain(self.create_batch(shaped), shaped)
     if self.lens_asked or not lens_for:
         return batch
     return with_lens_of(_collate_samples(self, samples, False), batch, "before_batch", needed=not self.viewing.lens)
@@ -305,7 +295,7 @@ def _check_tfms_act(dl: SequenceDL) -> None:
                     raise TypeError(f"`{tfm.name}` would never act on these types of tensor. Remove it, or use {ours}.")
                 sample = run_beside_lens([tfm], sample, tfm.split_idx, dl.lens_asked) if at < typed[-1] else sample
 
-# %% ../../nbs/loaders/bucket.ipynb #b7e413a0
+# %% ../../nbs/loaders/bucket.ipynb #b1598279
 def _data_types(types: Any) -> Any:
     "fastai's record of the types in a batch, with each `Padded` replaced by the type of its data."
     if not isinstance(types, dict):
@@ -314,27 +304,20 @@ def _data_types(types: Any) -> Any:
     return inner[0] if issubclass(outer, Padded) else {outer: [_data_types(one) for one in inner]}
 
 
-def _retain(field: Any, types: Any) -> Any:
-    if types is DictBatch or isinstance(field, DictBatch | DictList):
-        return field
-    is_padded = isinstance(field, Padded)
-    return field.with_data(retain_types(field.data, typs=types)) if is_padded else retain_types(field, typs=types)
-
-
-@patch
-def _one_pass(self: SequenceDL) -> None:
-    PlannedDL._one_pass(self)
-    self._types, self._n_inp = _data_types(self._types), self.shaper.n_inp or self._n_inp
-
-
 @patch
 def _retain_dl(self: SequenceDL, batch: Any) -> Any:
+    def retain(field: Any, types: Any) -> Any:
+        if isinstance(field, Padded):
+            return field.with_data(retain(field.data, types))
+        is_dicts = types is DictBatch or isinstance(field, DictBatch | DictList)
+        return field if is_dicts else retain_types(field, typs=types)
+
     if "_types" not in vars(self):
         self._one_pass()
     if isinstance(batch, DictBatch) or not isinstance(self._types, dict):  # a learner's bare dict comes in a tuple
-        return batch if isinstance(fields_of(batch)[0], DictBatch | DictList) else _retain(batch, self._types)
+        return batch if isinstance(fields_of(batch)[0], DictBatch | DictList) else retain(batch, self._types)
     (types,) = self._types.values()
-    return tuple(_retain(field, types[at] if at < len(types) else None) for at, field in enumerate(batch))
+    return tuple(retain(field, types[at] if at < len(types) else None) for at, field in enumerate(batch))
 
 
 @patch
@@ -390,7 +373,7 @@ def show_batch(self: SequenceDL, b: Any = None, max_n: int = 9, ctxs: Any = None
 Weights = ArrayLike | Callable[[Any], float]  # One for each item, or a function of the raw item
 Part = namedtuple("Part", ["field", "entry"], defaults=[None])  # A field, or one entry of a dict, with its own width
 
-# %% ../../nbs/loaders/bucket.ipynb #93789e40
+# %% ../../nbs/loaders/bucket.ipynb #95ea20a7
 class BucketDL(SequenceDL):
     "A `TfmdDL` that groups items by length, and pads them unless `before_batch` says otherwise."
 
@@ -509,7 +492,22 @@ class BucketDL(SequenceDL):
     def cut(self, order: Ints) -> Plan:
         return self.batching.cut(order, self.length_table())
 
-# %% ../../nbs/loaders/bucket.ipynb #d3a483ed
+    def part_lens(self) -> dict[Part, Ints]:
+        "The lengths of the `padded_parts`. Entries of a dict that are always equally long, as a mask is, count once."
+        parts = self.padded_parts()
+        found, distinct = _given_parts(self, parts) or _measure(self, parts), dict[Part, Ints]()
+        for part, lens in found.items():
+            if not any(other.field == part.field and np.array_equal(lens, seen) for other, seen in distinct.items()):
+                distinct[part] = lens
+        return distinct
+
+    def parts_are_at_hand(self) -> bool:
+        "Does `part_lens` load no item, or only those that had to be loaded for their lengths anyway?"
+        if self._memo.get(("scanned", self.n)) or _given_parts(self, parts := self.padded_parts()):
+            return True
+        return all(_known_lens(self, part, shaper) is not None for part, shaper in parts.items())
+
+# %% ../../nbs/loaders/bucket.ipynb #bd04aa32
 def _known_lens(dl: BucketDL, part: Part, shaper: Shaper) -> Ints | None:
     "The lengths of one part, if its column, its block or Arrow's offsets tell them."
     column, live = dl.columns[part.field] if dl.columns else None, live_columns(dl)
@@ -569,11 +567,11 @@ def _given_parts(dl: BucketDL, parts: dict[Part, Shaper]) -> dict[Part, Ints] | 
     return {part: table if table.shape[1] > 1 else table[:, 0] for part, table in zip(parts, tables)}
 
 
-def _measure_inputs(dl: BucketDL) -> dict[int, Ints]:
+def _measure_inputs(dl: BucketDL) -> dict:
     inputs, given = {Part(at): one for at, one in dl.input_shapers().items()}, _given_lens(dl)
     others = dl.padded_parts() if dl.by == "shape" else {}  # the same scan measures them
     found = _measure(dl, inputs | others) if given is None else (others and _given_parts(dl, others)) or {}
-    return {part.field: found.get(part, given) for part in inputs}  # type: ignore[misc]
+    return {part.field: found.get(part, given) for part in inputs}
 
 
 def _widths(dl: BucketDL, lens: Ints, shaper: Shaper, is_input: bool = True) -> Ints:
@@ -596,25 +594,6 @@ def padded_parts(self: BucketDL) -> dict[Part, Shaper]:
         elif issubclass(kinds[at], TensorTranscript) or not issubclass(kinds[at], TensorSteps):
             parts[Part(at)] = shaper
     return parts
-
-
-@patch
-def part_lens(self: BucketDL) -> dict[Part, Ints]:
-    "The lengths of the `padded_parts`. Entries of a dict that are always equally long, as a mask is, count once."
-    parts = self.padded_parts()
-    found, distinct = _given_parts(self, parts) or _measure(self, parts), dict[Part, Ints]()
-    for part, lens in found.items():
-        if not any(other.field == part.field and np.array_equal(lens, seen) for other, seen in distinct.items()):
-            distinct[part] = lens
-    return distinct
-
-
-@patch
-def parts_are_at_hand(self: BucketDL) -> bool:
-    "Does `part_lens` load no item, or only those that had to be loaded for their lengths anyway?"
-    if self._memo.get(("scanned", self.n)) or _given_parts(self, parts := self.padded_parts()):
-        return True
-    return all(_known_lens(self, part, shaper) is not None for part, shaper in parts.items())
 
 # %% ../../nbs/loaders/bucket.ipynb #b9fc7563
 def check_settings(dl: Any, bs: int, kwargs: Mapping[str, Any]) -> None:
@@ -697,7 +676,7 @@ def cheap_labels(dl: SequenceDL, idxs: Ints) -> NDArray | None:
     labels = _targets(dl, idxs) if dl.in_memory or live_columns(dl) else None
     return labels if labels is not None and labels.ndim == 1 and labels.dtype != object else None
 
-# %% ../../nbs/loaders/bucket.ipynb #72a0856c
+# %% ../../nbs/loaders/bucket.ipynb #ff276096
 def _collators(dl: TfmdDL) -> list[Shaper | ShapeFields]:
     tfms = dl.before_batch.fs if isinstance(dl, TfmdDL) else ()
     return [tfm for tfm in tfms if isinstance(tfm, Shaper | ShapeFields)]
@@ -756,8 +735,7 @@ def peek_batches(dl: TfmdDL, max_items: int | None = None) -> Iterator[tuple[Seq
             dl.epoch_plan()  # `fetch` may need what `prepare_epoch` makes
             plan = Plan.from_batches(dl.cut(idxs))
         if isinstance(dl, BucketDL) and dl.n:  # a look never pads many items to the length of a huge one
-            order, limits = idxs[np.argsort(dl.costs()[idxs], kind="stable")], (dl.budget or 2**20, dl.bs)
-            plan = Batching(64, *limits).cut(order, dl.length_table())
+            plan = Batching(64, dl.budget or 2**20, dl.bs).arrange(idxs, dl.length_table(), 0, 0)[::-1]
     for some in plan:
         with unaugmented():
             batch, kept = _look_at(dl, some)

@@ -24,9 +24,13 @@ from ..tfms.augment import PaddedTransform, as_padded
 # %% auto #0
 __all__ = ['MaskedStats', 'SeqNormalize']
 
-# %% ../../nbs/loaders/normalize.ipynb #bec629a4
+# %% ../../nbs/loaders/normalize.ipynb #aed761e1
 class MaskedStats:
     "The running mean and population variance of each channel, over the real steps that are not NaN."
+
+    var = property(lambda self: self._squares / self.count.clamp(min=1))
+    levels = property(lambda self: torch.from_numpy(np.reshape(self._items, (-1, 2, self.mean.numel()))[:, 0]))
+    spreads = property(lambda self: torch.from_numpy(np.reshape(self._items, (-1, 2, self.mean.numel()))[:, 1]))
 
     def __init__(
         self,
@@ -40,45 +44,28 @@ class MaskedStats:
         "Count one more batch. The statistics have the axes of an item, with size 1 on the time axis."
         for item in channels_first(batch) if self.by_item else ():
             if item.shape[-1]:
-                known = np.isfinite(values := item.detach().float().numpy())
-                level = values.sum(1, np.float64, where=known) / (count := known.sum(1).clip(min=1))
-                squares = np.square(values - level[:, None].astype(np.float32)).sum(1, np.float64, where=known)
-                self._items.append(np.stack([level, np.sqrt(squares / count)]))
+                finite = np.isfinite(values := item.detach().float().numpy())
+                level = values.sum(1, np.float64, where=finite) / (n := finite.sum(1).clip(min=1))
+                total = np.square(values - level[:, None].astype(np.float32)).sum(1, np.float64, where=finite)
+                self._items.append(np.stack([level, np.sqrt(total / n)]))
         data, axes = plain(batch.data).cpu(), (0, *batch.batch_dims)
         n_steps = max(2**20 * data.shape[axes[-1]] // max(data.numel(), 1), 1)  # doubles for a long item come in parts
         for part, real in zip(data.split(n_steps, axes[-1]), batch.data_mask.cpu().split(n_steps, axes[-1])):
-            self._add(part, real & part.isfinite(), axes)
+            part = torch.where(known := real & part.isfinite(), part.double(), 0)
+            count = known.sum(axes, keepdim=True)[0]
+            mean = part.sum(axes, keepdim=True)[0] / count.clamp(min=1)
+            squares = torch.where(known, part - mean, 0).square().sum(axes, keepdim=True)[0]
+            # Chan's update, which stays exact for values far from zero
+            share, gap = count.double() / (self.count + count).clamp(min=1), mean - self.mean
+            self._squares = self._squares + squares + gap.square() * self.count * share
+            self.count, self.mean = self.count + count, self.mean + gap * share
         return self
-
-    def _add(self, data: Tensor, known: Tensor, axes: tuple[int, ...]) -> None:
-        data = torch.where(known, data.double(), 0)
-        count = known.sum(axes, keepdim=True)[0]
-        mean = data.sum(axes, keepdim=True)[0] / count.clamp(min=1)
-        squares = torch.where(known, data - mean, 0).square().sum(axes, keepdim=True)[0]
-        # Chan's update, which stays exact for values far from zero
-        share, gap = count.double() / (self.count + count).clamp(min=1), mean - self.mean
-        self._squares = self._squares + squares + gap.square() * self.count * share
-        self.count, self.mean = self.count + count, self.mean + gap * share
-
-    @property
-    def var(self) -> Tensor:
-        return self._squares / self.count.clamp(min=1)
 
     @property
     def std(self) -> Tensor:
         "The standard deviation, or 1 for a constant channel, so that it is safe to divide by."
         std = self.var.sqrt()
         return torch.where(std > 1e-12 * self.mean.abs(), std, 1)
-
-    @property
-    def levels(self) -> Tensor:
-        "Each item's mean, as `(items, channels)`, without the empty items."
-        return torch.from_numpy(np.reshape(self._items, (-1, 2, self.mean.numel()))[:, 0])
-
-    @property
-    def spreads(self) -> Tensor:
-        "As `levels`, each item's standard deviation."
-        return torch.from_numpy(np.reshape(self._items, (-1, 2, self.mean.numel()))[:, 1])
 
     def differ_widely(self, n_channels: int | None = None) -> bool:
         "In the first `n_channels`, do a quarter of the items vary by under 0.05 of their channel's standard deviation?"
@@ -97,11 +84,12 @@ def training_stats(dl: TfmdDL, fields: Sequence[int] = (0,), max_items: int | No
             stats.add(padded)
     return found
 
-# %% ../../nbs/loaders/normalize.ipynb #6ff0fce0
+# %% ../../nbs/loaders/normalize.ipynb #df49d9bc
 class SeqNormalize(PaddedTransform):
     "Give each channel of the real-valued sequence inputs mean 0 and variance 1."
 
     order = 99  # As `Normalize`: after the augmentations
+    takes_packed = property(lambda self: type(self).encode_padded is SeqNormalize.encode_padded)  # Not in a subclass
 
     def __init__(
         self,
@@ -141,11 +129,6 @@ class SeqNormalize(PaddedTransform):
         for at in self.stats:
             means, stds = (torch.stack(column).double() for column in zip(*(one[at] for one in stats)))
             self.stats[at] = means.mean(0).float(), (stds.square().mean(0) + means.var(0, correction=0)).sqrt().float()
-
-    @property
-    def takes_packed(self) -> bool:
-        "A loader may give it real steps alone, unless a subclass works on the rectangle."
-        return type(self).encode_padded is SeqNormalize.encode_padded
 
     def __call__(self, batch: Sample, split_idx: int | None = None) -> Sample:
         fields = list(fields_of(batch))

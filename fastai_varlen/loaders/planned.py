@@ -35,11 +35,10 @@ from ..planning.shards import Shard
 # %% auto #0
 __all__ = ['PlannedDL']
 
-# %% ../../nbs/loaders/planned.ipynb #b1302ae8
+# %% ../../nbs/loaders/planned.ipynb #44ba7dad
 SPLIT_KEYS = {"n", "bs", "shuffle", "drop_last"}  # `dataloaders` passes them all to `new` for each split
 STAGES = ("after_item", "before_batch", "after_batch")
 _FASTAI = {"dataset", "verbose", "do_setup", *DataLoader._methods, *inspect.signature(TfmdDL.__init__).parameters}
-_PASSED_BY_FASTAI = {"process", "shuffled", "seq_len"}  # by `Interpretation`, `tta` and `TextDataLoaders`
 _NOT_OURS = {"self", "kwargs", "shuffle_fn", "sample", "create_batches"}  # a plan does the work of the last three
 
 
@@ -53,8 +52,8 @@ def _own_names(cls: type) -> tuple[str, ...]:
 
 
 def loader_argument_names(cls: type) -> set[str]:
-    "Every keyword that the loader class takes. Each may also come with the prefix `val_`."
-    return ({*_FASTAI, *_PASSED_BY_FASTAI} - _NOT_OURS) | {*_own_names(cls)}
+    "Every keyword that the loader class takes. fastai's `Interpretation`, `tta` and text loaders pass the last three."
+    return _FASTAI - _NOT_OURS | {*_own_names(cls), "process", "shuffled", "seq_len"}
 
 
 def check_arguments(taker: str, given: Iterable[str], known: Collection[str]) -> None:
@@ -79,7 +78,7 @@ def plan_key(dl: PlannedDL) -> tuple:
     tfms = map(id, [*dl.after_item.fs, *dl.after_batch.fs])
     return dl.n, dl.bs, dl.shuffle, dl.drop_last, simple | {"epoch": 0}, *tfms
 
-# %% ../../nbs/loaders/planned.ipynb #484b7592
+# %% ../../nbs/loaders/planned.ipynb #1d43facd
 STATE_FORMAT = 1
 Batches = Plan | Sequence[ArrayLike]
 Result = TypeVar("Result")
@@ -126,10 +125,8 @@ class Progress:
         "Follow a pass, through a function to call for each batch. If `advance`, the pass uses up its epoch."
         if self.start and (ranks != self.ranks or (self.packed and not packed)):
             how = "in a packing learner" if ranks == self.ranks else f"on {self.ranks} process(es), not {ranks}"
-            raise ValueError(
-                f"This state stopped in mid-epoch {how}, so this pass would give other batches. Train as before, or "
-                "start the epoch anew: `load_state_dict(state | {'batches': 0})`."
-            )
+            fix = "Train as before, or start the epoch anew: `load_state_dict(state | {'batches': 0})`."
+            raise ValueError(f"This state stopped in mid-epoch {how}. {fix}")
         self.moves, self.ranks, self.packed, self.packing = self.moves + 1, ranks, packed, self.packing or packed
         epoch, start, done, moves, self.resumed = self.epoch, self.start, self.start, self.moves, False
 
@@ -165,24 +162,14 @@ class Progress:
         for name in ("seed", "epoch", "batches"):
             check_count(name, state[name], least=0)
         if state["plan"] != fingerprint:
-            raise ValueError(
-                "This state comes from a loader with other items or settings, so its batches would differ. Build the "
-                f"loader as before, with the same split, or start that epoch anew with `set_epoch({state['epoch']})`."
-            )
+            fix = f"Build the loader as before, or start that epoch anew with `set_epoch({state['epoch']})`."
+            raise ValueError(f"This state comes from a loader with other items or settings. {fix}")
         self.move_to(state["epoch"])
         self.seed, self.start, self.resumed = state["seed"], state["batches"], True
         self.ranks, self.packed = state.get("ranks", 1), bool(state.get("packed"))
         self.packing, self.bucketed = self.packed, not self.packed and bool(self.epoch or self.start)
 
-
-class BatchScope(DrawScope):
-    "The scope of one call of `fetch`."
-
-    idx: int | None = None  # The item that is being made
-    ahead: Mapping[int, Any] = {}  # From `read_ahead`, by key
-    notes: list  # For `take_notes`
-
-# %% ../../nbs/loaders/planned.ipynb #5000a599
+# %% ../../nbs/loaders/planned.ipynb #947a789a
 class PlannedDL(TfmdDL):
     "A `TfmdDL` whose batches are planned for each epoch, as a function of the seed and the epoch."
 
@@ -193,7 +180,7 @@ class PlannedDL(TfmdDL):
     per_dataset: tuple[str, ...] = ()  # Arguments that describe one dataset, which a clone on another does not get
     inherited: tuple[str, ...] = ("_n_inp", "_types")  # Attributes that clones and exports keep beside the arguments
     fetcher = property(lambda self: self.fetch, doc="`fetch`, or a function that gives the same during one pass.")
-    scope = property(lambda self: DrawScope.current.get(), doc="Inside `fetch`, the `BatchScope` of the batch.")
+    scope = property(lambda self: DrawScope.current.get(), doc="Inside `fetch`, the `DrawScope` of the batch.")
     items_per_batch = property(lambda self: self.bs, doc="Override it if `bs` counts something other than items.")
     in_memory = False  # Is fetching so cheap that worker processes would only slow it down?
     shard = property(lambda self: self.viewing.shard)
@@ -422,7 +409,7 @@ def __iter__(self: PlannedDL) -> Iterator[Any]:
     batches = _fetched(self, plan[todo], Plan.at_bounds(draw_keys(plan.flat()), plan.bounds)[todo], self.epoch)
     yield from run_pass(self, batches, start + len(todo), self.shuffle or self.training, shard.n_ranks if shard else 1)
 
-# %% ../../nbs/loaders/planned.ipynb #8a4ddcde
+# %% ../../nbs/loaders/planned.ipynb #9cfbd4bc
 def _fetched(dl: PlannedDL, plan: Plan, keys: Plan, epoch: int) -> Iterable[tuple[Any, Ints]]:
     "Each batch of `plan` with the keys of the items that it kept, from the workers if there are any."
     if not len(plan) or not (dl.fake_l.num_workers or dl.pin_memory):
@@ -446,8 +433,7 @@ def create_batches(self: PlannedDL, samps: Iterable[tuple]) -> Iterator[tuple[An
     "From the indices, the keys and the epoch of each batch: the batch with its notes, and the keys that it kept."
     seed, describe, fetch = self.seed, self.describe, self.fetcher
     for idxs, keys, epoch in samps:
-        with BatchScope(seed, epoch, keys, describe) as scope:
-            scope.notes = []
+        with DrawScope(seed, epoch, keys, describe) as scope:
             batch = fetch(idxs)
         yield None if batch is None else (batch, scope.notes), np.asarray(scope.keys)
 
@@ -462,7 +448,7 @@ def batch_scope(self: PlannedDL) -> DrawScope:
 def ahead_of(self: PlannedDL, idx: int) -> Any:
     "What `read_ahead` gave for item `idx`, or `None` if it is being made outside a batch."
     scope = DrawScope.current.get()
-    return scope.ahead.get(scope.keys) if isinstance(scope, BatchScope) and scope.idx == idx else None
+    return scope.ahead.get(scope.keys) if scope is not None and scope.idx == idx else None
 
 
 def _load_samples(dl: PlannedDL, idxs: Ints) -> list[Any]:
@@ -542,13 +528,12 @@ def _one_pass(self: PlannedDL) -> None:
     self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
     self._types = explode_types(batch)
 
-# %% ../../nbs/loaders/planned.ipynb #1f7860f9
+# %% ../../nbs/loaders/planned.ipynb #827bdf72
 def loader_copy(dl: PlannedDL, **changes: object) -> Any:
     "A shallow copy of `dl`, with those attributes changed. It shares the position, and its workers fetch from it."
     other = dl.view()
     other.__dict__ = vars(dl) | {"fake_l": copy.copy(dl.fake_l), "_plans": dict(dl._plans)} | changes
-    other.fake_l.d = other.fake_l.default = other
-    other.fake_l.dataset = other.fake_l
+    vars(other.fake_l).update(d=other, default=other, dataset=other.fake_l)
     return other
 
 
@@ -612,7 +597,7 @@ def __setstate__(self: PlannedDL, state: dict[str, Any]) -> None:
         type(self).__init__(self, **arguments | {"device": None})
         self._device = arguments["device"]
 
-# %% ../../nbs/loaders/planned.ipynb #70f53a54
+# %% ../../nbs/loaders/planned.ipynb #975bfd53
 class AdaptedLoaders(MutableSequence):
     "The list `dls.loaders` as it is now, with each loader adapted as it is read, and made plain as it is stored."
 
@@ -639,9 +624,6 @@ class AdaptedLoaders(MutableSequence):
 
     def __add__(self, more: Iterable[TfmdDL]) -> list[TfmdDL]:
         return [*self, *more]
-
-    def __radd__(self, more: Iterable[TfmdDL]) -> list[TfmdDL]:
-        return [*more, *self]
 
 
 @cache

@@ -42,9 +42,11 @@ from ..planning.shards import Shard
 # %% auto #0
 __all__ = ['StreamDL']
 
-# %% ../../nbs/loaders/stream.ipynb #8d6d2547
+# %% ../../nbs/loaders/stream.ipynb #a882b3d4
 Source = Iterable | Callable[[], Iterable]
+N_PEEKED = 1_000  # Items that a loader keeps for set-up and for plots, unless its maker has read more
 N_COMPARED = 32  # Two readings count as the same if this many items are
+_UNEVEN = "The processes' shares are uneven: {}. Even the shards, or give each the whole stream with `sharded=False`."
 ONE_SHOT = "Pass a function that makes a new one, as `read` rather than `read()`, or an `IterableDataset`."
 
 
@@ -363,10 +365,7 @@ _inherited: list[Iterator] = []
 if hasattr(os, "register_at_fork"):  # a forked worker must not collect, and so shut down, the workers of its parent
     os.register_at_fork(after_in_child=lambda: _inherited.extend(_open.values()))
 
-# %% ../../nbs/loaders/stream.ipynb #1b29491a
-_UNEVEN = "The processes' shares are uneven: {}. Even the shards, or give each the whole stream with `sharded=False`."
-
-
+# %% ../../nbs/loaders/stream.ipynb #64051354
 def from_all(value: object) -> list:
     "Every process's `value`, in order of rank. All processes must call this together."
     values: list[object] = [None] * dist.get_world_size()
@@ -376,7 +375,8 @@ def from_all(value: object) -> list:
 
 def _reader(dl: StreamDL) -> Reader:
     "A learner divides a stream among processes only under `distrib_ctx`, and a loop of the user's own always."
-    rank, n_ranks = (dist.get_rank(), dist.get_world_size()) if _connected() else (rank_distrib(), num_distrib() or 1)
+    is_connected = dist.is_available() and dist.is_initialized()
+    rank, n_ranks = (dist.get_rank(), dist.get_world_size()) if is_connected else (rank_distrib(), num_distrib() or 1)
     if dl.shard is not None or dl.viewing.learner:
         rank, n_ranks = (dl.shard.rank, dl.shard.n_ranks) if dl.shard else (0, 1)
     own_ranks = dl.sharded in (True, "processes") or bool(getattr(dl.stream.source, "_distributed", None))
@@ -385,15 +385,9 @@ def _reader(dl: StreamDL) -> Reader:
     own_workers = n_workers > 1 and (dl.stream.in_files or dl.sharded in (True, "workers"))
     is_strided = n_workers > 1 and not own_workers
     if is_strided and not dl.once("repeats", lambda: dl.stream.checksum() == dl.stream.checksum()):
-        raise ValueError(
-            "The stream starts with other items each time, so workers cannot each take every n-th. Seed its shuffling, "
-            'or pass `num_workers=1`. If it divides itself among the workers, pass `sharded="workers"`.'
-        )
+        fix = 'Seed its shuffling, or pass `num_workers=1`, or `sharded="workers"` if it divides itself.'
+        raise ValueError(f"The stream starts with other items each time, so workers cannot share it. {fix}")
     return Reader(rank, n_ranks, own_ranks, 0, n_workers, own_workers, dl.sharded is not False)
-
-
-def _connected() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 def _agree(dl: StreamDL, reader: Reader) -> None:
@@ -402,10 +396,8 @@ def _agree(dl: StreamDL, reader: Reader) -> None:
     size = sum(1 for _ in islice(reading.items, dl.buffer_size if dl.n_batches else 0))
     checksums, sizes, vocabs = zip(*from_all((dl.stream.checksum(), size, list(getattr(dl, "vocab", None) or ()))))
     if len(set(checksums)) > 1 and not reader.own_ranks:
-        raise ValueError(
-            "The processes read different items. If the source gives each its own, pass `sharded=True`, or "
-            '`sharded="processes"` if it does not divide them among workers. If it shuffles, give it one seed.'
-        )
+        fix = 'If the source divides itself, pass `sharded=True` or `sharded="processes"`. If it shuffles, seed it.'
+        raise ValueError(f"The processes read different items. {fix}")
     if max(sizes) > 2 * min(sizes) + dl.min_bs:
         raise ValueError(_UNEVEN.format(f"one has {min(sizes)} items, and another {max(sizes)} or more"))
     if any(other != vocabs[0] for other in vocabs):
@@ -425,10 +417,7 @@ def _n_in_pass(dl: StreamDL) -> int:
 
     return dl.once(("count", dl._fingerprint(), dl.cost, dl.plans_packed), count)
 
-# %% ../../nbs/loaders/stream.ipynb #d881036d
-N_PEEKED = 1_000  # Items that a loader keeps for set-up and for plots, unless its maker has read more
-
-
+# %% ../../nbs/loaders/stream.ipynb #1f8adac9
 def refuse_arrays(kwargs: Mapping[str, object]) -> None:
     if kwargs.get("lens") is not None or not (kwargs.get("wgts") is None or callable(kwargs["wgts"])):
         raise TypeError("A stream's items have no index. Pass a function of the item as `length_func=` or `wgts=`.")
@@ -465,7 +454,7 @@ def stream_like(dl: SequenceDL, stream: Stream, **kwargs: Any) -> StreamDL:
     dataset = stream.as_dataset(head, dl.dataset, "item {} of the stream".format)
     return dl.new(dataset, StreamDL, source=stream, **{"shuffle": False, "drop_last": False} | kwargs)
 
-# %% ../../nbs/loaders/stream.ipynb #e3de5351
+# %% ../../nbs/loaders/stream.ipynb #f97320b2
 class StreamDL(SequenceDL):
     "A loader for a stream: it reads `buffer_size` items, has a `BucketDL` batch them by length, and reads on."
 
@@ -600,7 +589,7 @@ class StreamDL(SequenceDL):
     def __iter__(self) -> Iterator:
         self.before_iter()
         reader, epoch, advance = _reader(self), self.epoch, self.training or not self.in_order
-        if reader.n_ranks > 1 and _connected():
+        if reader.n_ranks > 1 and dist.is_available() and dist.is_initialized():
             self.once("agreed", lambda: _agree(self, reader))
         n_steps = self.n_batches or (len(self.shard.table) if self.shard else sys.maxsize)
         next(batches := _steps(self, reader, n_steps))

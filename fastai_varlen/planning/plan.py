@@ -79,7 +79,7 @@ class LengthTable:
         "The cost of each batch of `order`, if no padding is computed."
         return np.add.reduceat(self.costs[order], bounds[:-1])
 
-# %% ../../nbs/planning/plan.ipynb #801cf76a
+# %% ../../nbs/planning/plan.ipynb #737053f3
 class Plan(Sequence):
     "The batches of one epoch: a sequence of index arrays, kept as views of one array."
 
@@ -120,8 +120,7 @@ class Plan(Sequence):
     def flat(self) -> Ints:
         "Every index, batch after batch."
         places = np.repeat(self._stops - np.cumsum(self.sizes), self.sizes)
-        places += np.arange(len(places))
-        return self._order[places]
+        return self._order[np.add(places, np.arange(len(places)), out=places)]
 
     def maxima(self, values: NDArray) -> NDArray:
         "The largest of the items' `values` in each batch. Of lengths, that is the batch's width."
@@ -192,7 +191,7 @@ def balance_weights(kinds: Ints, classes: NDArray[np.bool_], *, weights: NDArray
     shares = (classes @ (1 / np.where(totals > 0, totals, 1)))[kinds]
     return shares if weights is None else shares * weights
 
-# %% ../../nbs/planning/plan.ipynb #9704b3c7
+# %% ../../nbs/planning/plan.ipynb #7b0a44f9
 def sort_by_cost(costs: NDArray, idxs: Ints) -> Ints:
     "`idxs` with the costliest item first. Ties keep their order."
     keys = _compact(costs).take(idxs)
@@ -202,9 +201,6 @@ def sort_by_cost(costs: NDArray, idxs: Ints) -> Ints:
 
         # Transposing a matrix with one entry in each row is a counting sort, three times as fast as NumPy's radix sort
         return csr_array((idxs, keys, np.arange(len(keys) + 1, dtype=np.int32)), (len(keys), int(top) + 1)).tocsc().data
-    if keys.dtype.kind == "i" and top < 2**32:  # NumPy radix-sorts 16-bit keys, several times faster than wider ones
-        ranks = np.argsort(keys.astype(np.uint16), kind="stable")
-        return idxs[ranks[np.argsort((keys >> 16).astype(np.uint16)[ranks], kind="stable")]]
     return idxs[np.argsort(keys, kind="stable")]
 
 
@@ -377,7 +373,7 @@ def _bounds_by_share(shares: NDArray) -> Ints:
     filled = np.cumsum(shares)
     return np.unique([0, *np.searchsorted(filled, np.arange(1, filled[-1] - 1e-6) + 1e-6), len(shares)])
 
-# %% ../../nbs/planning/plan.ipynb #3ec17f12
+# %% ../../nbs/planning/plan.ipynb #83412258
 def _by_size(batching: Batching, order: Ints, costs: NDArray, mix: Callable) -> Ints:
     size, least, short_at = batching.size, batching.min_bs, -1
     if (rest := len(order) % size) >= least:  # the remainder goes where it leaves the least padding
@@ -443,12 +439,10 @@ def check_bs_or_budget(bs: int | None, budget: float | None) -> None:
 
 def resolve_seed(seed: int | None) -> int:
     "`seed`, or one from Python's generator, which fastai's `set_seed` governs."
-    if seed is None:
-        return random.getrandbits(32)
-    check_count("seed", seed, least=0)
+    check_count("seed", seed := random.getrandbits(32) if seed is None else seed, least=0)
     return int(seed)
 
-# %% ../../nbs/planning/plan.ipynb #6372e156
+# %% ../../nbs/planning/plan.ipynb #f6677ab2
 @dataclass(frozen=True)
 class Batching:
     "The settings of `plan_batches`, checked once, and the planning that they govern."
@@ -463,25 +457,20 @@ class Batching:
     packed: bool = False  # Does the model compute no padding? Then `budget` bounds the sum of the items' costs
     min_bs: int = 1
     by: str = "length"  # Or `"shape"`, to group by every column of the table
+    size = property(lambda self: min(self.bs, self.max_bs or self.bs), doc="Items in a full batch, without a budget.")
 
     def __post_init__(self) -> None:
         if self.budget is None:
             check_count("bs", self.bs)
         elif not isinstance(self.budget, int | float | np.number) or not 0 < self.budget < math.inf:
             raise ValueError(f"`budget` must be a positive number of padded steps, not {self.budget!r}.")
-        if self.max_bs is not None:
-            check_count("max_bs", self.max_bs)
+        check_count("max_bs", 1 if self.max_bs is None else self.max_bs)
         if self.mix is not None and not 0 <= self.mix <= 1:
             raise ValueError(f"`mix` runs from 0 (a frozen sort) to 1 (random batches), and got {self.mix!r}.")
         check_choice("by", self.by, ("length", "shape"))
         check_count("min_bs", self.min_bs)
         if self.min_bs > (most := self.size if self.budget is None else self.max_bs or math.inf):
             raise ValueError(f"`min_bs={self.min_bs}` exceeds the {most} items that `bs` and `max_bs` allow. Lower it.")
-
-    @property
-    def size(self) -> int:
-        "Items in a full batch, when there is no budget."
-        return min(self.bs, self.max_bs or self.bs)
 
     def room(self, costs: NDArray) -> Ints:
         "For each cost, the items in a batch that is padded to it."
@@ -495,11 +484,8 @@ class Batching:
             return
         worst = int(over[costs[over].argmax()])
         fate = "and go in batches of their own" if self.min_bs == 1 else f"when {self.min_bs} (`min_bs`) share a batch"
-        warnings.warn(
-            f"{len(over)} item(s) exceed the budget of {self.budget:g} {fate}; the largest is {describe(worst)}, at "
-            f"{costs[worst]:g}. Raise `budget`, or crop with `max_len=`.",
-            stacklevel=3,
-        )
+        problem = f"{len(over)} item(s) exceed the budget of {self.budget:g} {fate}; the largest is {describe(worst)}"
+        warnings.warn(f"{problem}, at {costs[worst]:g}. Raise `budget`, or crop with `max_len=`.", stacklevel=3)
 
     def batch_costs(self, plan: Plan, table: LengthTable) -> NDArray:
         "What the model computes for each batch of `plan`."

@@ -30,7 +30,7 @@ def deal_batches(
     steps = np.concatenate([order, np.full(-len(order) % n_ranks, -1)]).reshape(-1, n_ranks)
     return steps[steps[:, 0].argsort()]
 
-# %% ../../nbs/planning/shards.ipynb #37d00f71
+# %% ../../nbs/planning/shards.ipynb #2fd9b201
 @dataclass
 class Shard:
     "One process's part in one pass of a `PlannedDL`, which holds it as `shard`."
@@ -41,28 +41,20 @@ class Shard:
     skipped: bool = False  # Did the transforms skip every item of this step's batch?
     counting: list[int] = field(default_factory=list)  # The ranks whose batch counts in this step
     sent: dict[str, list[Any]] = field(default_factory=dict)  # What metrics have fetched from them
+    n_ranks = property(lambda self: self.table.shape[1])
+    n_repeats = property(lambda self: int((self.table < 0).sum()), doc="The batches that only even out the steps.")
 
     def begin(self, step: int, skipped: bool = False) -> None:
-        "Move on to `step`."
         self.step, self.skipped, self.counting, self.sent = step, skipped, self.ranks_with_batch(step), {}
 
     def ranks_with_batch(self, step: int) -> list[int]:
         return np.flatnonzero(self.table[step] >= 0).tolist()
 
     @property
-    def n_ranks(self) -> int:
-        return self.table.shape[1]
-
-    @property
     def turns(self) -> Ints:
         "The batch that this process loads in each step. Without one of its own, it repeats a neighbour's."
         mine = self.table[:, self.rank]
         return np.where(mine < 0, self.table[:, 0], mine)
-
-    @property
-    def n_repeats(self) -> int:
-        "How many batches of the pass, over all processes, only even out the steps."
-        return int((self.table < 0).sum())
 
     @property
     def counts(self) -> bool:
