@@ -1440,8 +1440,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastai_varlen/datablock/base.py'),
                                               'fastai_varlen.datablock.base.argument_names': ( 'datablock/base.html#argument_names',
                                                                                                'fastai_varlen/datablock/base.py'),
-                                              'fastai_varlen.datablock.base.check_arguments': ( 'datablock/base.html#check_arguments',
-                                                                                                'fastai_varlen/datablock/base.py'),
                                               'fastai_varlen.datablock.base.factory': ( 'datablock/base.html#factory',
                                                                                         'fastai_varlen/datablock/base.py'),
                                               'fastai_varlen.datablock.base.pop_arguments': ( 'datablock/base.html#pop_arguments',

@@ -188,7 +188,7 @@ class InteractionArguments(TableSplit):
             parts.append(data.where(targets, split_idx=1, earlier=(past, train)))
         return tuple(parts)
 
-# %% ../../nbs/collab/learner.ipynb #775ce875
+# %% ../../nbs/collab/learner.ipynb #ff9d1369
 class RankingDataLoaders(Versioned, FactoryDataLoaders):
     "A `NegSampleDL` to train on, then an evaluation loader for each held-out part."
 
@@ -201,9 +201,8 @@ class RankingDataLoaders(Versioned, FactoryDataLoaders):
         self.catalog, self.repeats, self.export_seen = parts[0].catalog, parts[0].repeats, export_seen
         self.popularity = np.bincount(parts[0].item_codes, minlength=parts[0].n_items)
         keeps_cold = any(dl.cold == "keep" for dl in dls if isinstance(dl, loaders.CandidatesDL))
-        self.known_users, self.known_items = (
-            (None, None) if keeps_cold else (parts[0].known_users, parts[0].known_items)
-        )
+        self.known_users: Any = None if keeps_cold else parts[0].known_users
+        self.known_items: Any = None if keeps_cold else parts[0].known_items
 
     @classmethod
     @factory(InteractionArguments, NegSampleDL, loaders.SampledEvalDL)
@@ -510,9 +509,11 @@ def recommend(
     columns = names[at], ranks + 1, item_ids.values[items[at, ranks]], scores[at, ranks]
     return pd.DataFrame(dict(enumerate(columns))).set_axis([user_ids.name, "rank", item_ids.name, "score"], axis=1)
 
-# %% ../../nbs/collab/learner.ipynb #6c13b460
+# %% ../../nbs/collab/learner.ipynb #d5aab1a9
 class RankingLearner(Learner):
     "A `Learner` whose `predict` and `show_results` speak of users and items by their ids."
+
+    opt: Any
 
     def predict(
         self,

@@ -108,7 +108,7 @@ class HistoryRows(UserRows):
     def new_empty(self) -> HistoryRows:
         return HistoryRows(self.data.new_empty(), np.arange(0), max_len=self.max_len)
 
-# %% ../../nbs/collab/loaders.ipynb #ba4dc8f9
+# %% ../../nbs/collab/loaders.ipynb #4f708b1f
 def codes_of(field: Field) -> Tensor:
     "The codes in a field of a batch, which may have features or lengths beside them."
     return field[0] if isinstance(field, tuple | list) else field
@@ -135,7 +135,9 @@ def _cell(value: Any) -> str:
 def show_rows(rows: Sequence[Sequence], columns: Sequence[Hashable], show: bool) -> pd.DataFrame | None:
     "Display `rows` with long lists shortened, or return them whole."
     table = pd.DataFrame(list(rows), columns=list(columns))
-    return display_df(table.map(_cell)) if show else table
+    if show:
+        display_df(table.map(_cell))
+    return None if show else table
 
 # %% ../../nbs/collab/loaders.ipynb #d652607c
 COLD = ("raise", "drop", "keep")

@@ -426,7 +426,7 @@ class Targets:
             raise ValueError(f"The target is {found}, of one item. Keep one, or pass `y_block=MultiCategoryBlock`.")
         return self[np.array([key[0] for key in keys], np.int64)]
 
-# %% ../../nbs/datablock/targets.ipynb #a6f1631e
+# %% ../../nbs/datablock/targets.ipynb #43d1f934
 def _as_array(ys: Any) -> NDArray:
     "One array of numbers if the targets fit in one, and else an array of objects."
     if isinstance(ys, pd.DataFrame):
@@ -503,13 +503,13 @@ def _cell_labels(cell: Any, delimiter: str | None, where: Callable[[], str]) -> 
 
 def _parsed(ys: NDArray) -> NDArray:
     "A CSV file holds a list or a dict as its text."
-    cells = {}
+    cells: dict[str, Any] = {}
     for text in set(ys.tolist()) if ys.ndim == 1 and infer_dtype(ys) == "string" else ():
         with suppress(ValueError, SyntaxError, TypeError):
             cells |= {text: ast.literal_eval(text.strip())} if re.fullmatch(r"\s*[\[{].*[\]}]\s*", text) else {}
     return _as_array([cells.get(text, text) for text in ys]) if cells else ys
 
-# %% ../../nbs/datablock/targets.ipynb #6259362f
+# %% ../../nbs/datablock/targets.ipynb #f304b481
 @dataclass
 class _Reader:
     "Reads the targets of whole items."
@@ -524,7 +524,7 @@ class _Reader:
         return self.block is not None and type(self.block.type_tfms[0]) in (MultiCategorize, SoftCategorize)
 
     def refuse_missing(self, missing: NDArray, ys: NDArray) -> None:
-        for at in np.flatnonzero(missing.reshape(len(ys), -1).any(1)):
+        for at in np.flatnonzero(missing.reshape(len(ys), -1).any(1)).tolist():
             raise ValueError(f"The target of {self.describe(at)} is {shown(ys[at])}. Label it or leave it out.")
 
     def checked_vocab(self, labels: Collection, item_of: Callable[[Hashable], int]) -> list[Hashable]:
@@ -613,7 +613,7 @@ class _Reader:
             raise ValueError(f"{self.name} holds lists of whole numbers, such as {ys[0].tolist()}. {fix}")
         return Targets(ys, RegressionBlock(), True)
 
-# %% ../../nbs/datablock/targets.ipynb #f827f363
+# %% ../../nbs/datablock/targets.ipynb #ff12ec56
 def _step_targets(ys: Any, block: TransformBlock, reader: _Reader) -> Targets:
     values = boxed(map(_as_cell, _as_array(ys) if isinstance(ys, Tensor | pd.DataFrame) else ys))
     reader.refuse_missing(pd.isna(values), values)
@@ -639,7 +639,7 @@ def read_targets(
 ) -> Targets:
     "The values, the block and so the kind of a factory's targets."
     ys = list(ys.views()) if isinstance(ys, Sequences) else from_arrow(ys)
-    if not (n := len(ys) if isinstance(ys, Collection) and is_several(ys) else 0) or (
+    if not (n := len(ys) if is_several(ys) and isinstance(ys, Collection) else 0) or (
         lens is not None and n != len(lens)
     ):
         raise ValueError(f"`ys` is {n} target(s). Give one for each{'' if lens is None else f' of {len(lens)}'}.")

@@ -131,7 +131,7 @@ def test_an_unknown_argument_is_refused_with_the_nearest_name(make):
     near = {"num_worker": "num_workers"} | ({} if make is streams else {"valid_pc": "valid_pct", "nfolds": "n_folds"})
     near |= {} if make is streams else {"group_cols": "groups" if make is arrays else "group_col"}
     for given, meant in near.items():
-        with pytest.raises(TypeError, match=f"`{given}`.*`{meant}`"):
+        with pytest.raises(TypeError, match=f"`{given}=`.*`{meant}`"):
             make(items(), **{given: 2})
 
 
