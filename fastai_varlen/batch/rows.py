@@ -102,7 +102,7 @@ def _check_padding_size(lens: Ints, width: int, size: int) -> None:
     problem = f"A batch of {len(lens)} × {width:,} steps would take {size / 1e9:,.1f} GB, nearly all padding: {cause}"
     size_limits.check("padding_bytes", int(size - real), lambda: problem)
 
-# %% ../../nbs/batch/rows.ipynb #ca5cee8b
+# %% ../../nbs/batch/rows.ipynb #0fe563f8
 @dataclass(eq=False)
 class Rows:
     "The items of one field, checked to differ in length only."
@@ -166,7 +166,7 @@ class Rows:
             _check_padding_size(self.lens.prod(1), math.prod(widths), size)
         return first.new_empty(shape, dtype=self.dtype) if isinstance(first, Tensor) else np.empty(shape, self.dtype)
 
-    def pad_into(self, batch: Array, value: float, side: str = "right") -> None:
+    def pad_into(self, batch: Any, value: float, side: str = "right") -> None:
         "Write each item into its row of `batch`, and `value` everywhere else."
         if side == "right" and len(self.axes) == 1:  # the usual case, with the least work for each item
             before, lens = (slice(None),) * self.axes[0], self.lens[:, 0].tolist()

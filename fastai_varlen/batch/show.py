@@ -77,7 +77,7 @@ def display_df(df: pd.DataFrame) -> None:
         return print(df)
     display(HTML(df.to_html(classes=["tex2jax_ignore", "mathjax_ignore"])))
 
-# %% ../../nbs/batch/show.ipynb #c936213f
+# %% ../../nbs/batch/show.ipynb #f413aa4a
 _MAX_LINES = 12  # More channels than this are drawn as an image
 _Shown = TensorSeq | DictBatch | DictList
 _MAX_STEPS, _MAX_BARS, _MAX_TOKENS = 4000, 600, 30
@@ -115,7 +115,7 @@ def _show_keys(ax: Axes, keys: dict) -> None:
         ax.set_ylim(low - 0.05 * span, low + span * (1.15 + 0.18 * -(-len(keys) // ncols)))
 
 
-def _insets(ax: Axes, kind: str) -> list[Axes]:
+def _insets(ax: Axes, kind: str) -> list:
     return [child for child in ax.child_axes if child.get_gid() == kind]
 
 
@@ -154,7 +154,7 @@ def draw_tokens(tokens: Sequence[Hashable], ax: Axes) -> None:
     if len(tokens) > len(names):
         ax.text(0.99, 0.3, f"and {len(tokens) - len(names):,} more", fontsize=7, ha="right", transform=ax.transAxes)
 
-# %% ../../nbs/batch/show.ipynb #4bff4267
+# %% ../../nbs/batch/show.ipynb #7a0069e0
 def _set_times(ax: Axes, times: NDArray) -> None:
     vars(ax)["step_places"] = date2num(times) if times.dtype.kind in "MO" else times.astype(float)
     if times.dtype.kind in "MO":
@@ -163,7 +163,7 @@ def _set_times(ax: Axes, times: NDArray) -> None:
         ax.xaxis.get_offset_text().set_fontsize(7)
 
 
-def _draw_channels(ax: Axes, values: NDArray, names: Sequence[Hashable], **kwargs: Any) -> None:
+def _draw_channels(ax: Axes, values: NDArray, names: Sequence[Hashable], **kw: Any) -> None:
     steps, shown = thinned(values)
     if len(values) > _MAX_LINES:
         if names:  # each has its own unit
@@ -171,12 +171,12 @@ def _draw_channels(ax: Axes, values: NDArray, names: Sequence[Hashable], **kwarg
             shown = (shown - low) / np.where(high > low, high - low, 1)
             ax.set_yticks(range(len(names)), [_shortened(str(name), 16) for name in names], size=6, parse_math=False)
         extent = (*_places(ax, np.array([-0.5, values.shape[1] - 0.5])), -0.5, len(values) - 0.5)
-        ax.imshow(shown, **{"aspect": "auto", "origin": "lower", "interpolation": "nearest", "extent": extent} | kwargs)
+        ax.imshow(shown, **dict[str, Any](aspect="auto", origin="lower", interpolation="nearest", extent=extent) | kw)
     elif len(names) > 1:
         for row, name in zip(shown, names):
-            _add_inset(ax, "lane", name).plot(_places(ax, steps), row, **kwargs)
+            _add_inset(ax, "lane", name).plot(_places(ax, steps), row, **kw)
     else:
-        ax.plot(_places(ax, steps), shown.T, **kwargs)
+        ax.plot(_places(ax, steps), shown.T, **kw)
         as_written(ax.set_ylabel(_shortened("".join(map(str, names)), 24), size=7))
 
 
@@ -215,7 +215,7 @@ def draw_steps(y: Tensor, ctx: Axes | None = None, figsize: tuple | None = None,
     name, color = ("prediction", "tab:red") if "target" in (keys := _legend_keys(ax)) else ("target", "black")
     lane = ax if not (lanes := _insets(ax, "lane")) else lanes[-1] if "target" in keys else _add_inset(ax, "lane", name)
     steps, values = thinned(y.detach().cpu().double().numpy().T)
-    style = {"linestyle": "--", "linewidth": 1, "color": color} | kwargs
+    style: dict = {"linestyle": "--", "linewidth": 1, "color": color} | kwargs
     (line, *_) = lane.plot(_places(ax, steps + start), values.T, **style)
     line.set_label(name)
     _show_keys(ax, keys | {name: line})
@@ -249,9 +249,9 @@ def draw_labels(labels: Sequence, vocab: Sequence, ctx: Any = None, figsize: Any
 
 
 @patch_to(TensorSeq, nm="show")
-def _show_seq(self: TensorSeq, ctx: Axes | None = None, **kwargs: Any) -> Axes:
+def _show_seq(self: TensorSeq, ctx: Axes | None = None, **kw: Any) -> Axes:
     "Draw a line per channel, or an image if there are many."
-    return draw_seq(plain(self), self.time_dim, ctx, **{"channels": self.channels, "times": self.times} | kwargs)
+    return draw_seq(plain(self), self.time_dim, ctx, **dict[str, Any](channels=self.channels, times=self.times) | kw)
 
 
 @patch_to(TensorSteps, nm="show")

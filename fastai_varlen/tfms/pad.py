@@ -258,11 +258,11 @@ class PadTargets(PadBatch):
     def padding(self, batch: Array) -> float:
         return core.IGNORE_INDEX if is_whole(batch) else np.nan
 
-# %% ../../nbs/tfms/pad.ipynb #8eed0270
+# %% ../../nbs/tfms/pad.ipynb #d192ce5e
 class RepeatPad(Shaper):
     "Fill each row by repeating its item from the start. Lengths stay those of one copy."
 
-    def fill(self, batch: Array, rows: Rows) -> None:
+    def fill(self, batch: Any, rows: Rows) -> None:
         for row, (item, lens) in enumerate(zip(rows.arrays, rows.lens.tolist())):
             batch[row, *rows.window([0] * len(lens), lens)] = item
             for axis, done in zip(rows.axes, lens):

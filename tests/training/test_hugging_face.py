@@ -84,7 +84,8 @@ def assert_as_alone(model, make, shifts=False, sizes=SIZES):
 
 @pytest.mark.parametrize("family, head", ARCHITECTURES)
 def test_logits_and_losses_are_those_of_each_item_alone(family, head):
-    model = tiny(family, head, **{"max_position_embeddings": 128} if family.startswith("blender") else {})
+    is_limited = family in (*huggingface._ROW_ENCODERS, *huggingface._ROW_DECODERS, "blenderbot", "blenderbot-small")
+    model = tiny(family, head, **{"max_position_embeddings": 73} if is_limited else {})  # a shared row is longer
     layers, settings = [type(one) for one in model.modules()], getattr(model.base_model, "attention_type", None)
     assert_as_alone(model, MAKE[head], shifts=head == "CausalLM" and family != "bart")
     assert layers == [type(one) for one in model.modules()]

@@ -254,7 +254,7 @@ def test_a_batch_without_any_labelled_token_changes_nothing():
 @pytest.mark.parametrize(
     "build, make, message",
     [
-        (bert, lambda n: {"input_ids": tokens(n)}, "nothing is learnt"),
+        (bert, lambda n: {"input_ids": tokens(n)}, "no target"),
         (gpt2, lambda n: {"ids": tokens(n), "labels": tokens(n)}, "takes `input_ids`.*Rename"),
         (gpt2, lambda n: {"input_ids": tokens(n), "labels": tokens(n - (n == 9))}, "9 tokens and 8 labels in item 7"),
         (gpt2, lambda n: toys.text(n + 10), "32 positions, and item 6 has 40 tokens"),
