@@ -635,7 +635,7 @@ def snap_to(dl: SequenceDL, widths: dict[int, tuple[int, ...]]) -> None:
         ours.snap_to = widths
         dl.before_batch.fs = dl.before_batch.fs.map(lambda tfm: ours if tfm is shared else tfm)
 
-# %% ../../nbs/loaders/bucket.ipynb #43aab4d9
+# %% ../../nbs/loaders/bucket.ipynb #a6ba15a2
 def _targets(dl: SequenceDL, idxs: Ints) -> NDArray | None:
     "The last field of those items, if it is a target of one shape. No input is loaded where fastai keeps fields apart."
     kinds, columns = dl.field_kinds(), dl.columns or live_columns(dl)
@@ -660,7 +660,7 @@ def item_weights(self: BucketDL) -> NDArray | None:
     weights = None if wgts is None else as_weights(wgts, len(self.dataset), self.describe)[: self.n]
     if not self.balance:
         return weights
-    labels = self.once(("labels", self.n), lambda: _targets(self, np.arange(self.n)))
+    labels: Any = self.once(("labels", self.n), lambda: _targets(self, np.arange(self.n)))
     is_soft = issubclass(self.field_kinds()[-1], TensorMultiCategory)  # any share of a label counts
     are_codes = labels is not None and labels.ndim == 1 and labels.dtype.kind != "f"
     if not are_codes and (labels is None or labels.ndim > 2 or not (is_soft or np.isin(labels, (0, 1)).all())):

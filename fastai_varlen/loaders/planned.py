@@ -528,12 +528,12 @@ def _one_pass(self: PlannedDL) -> None:
     self._n_inp = max(len(batch) - 1, 1) if isinstance(batch, list | tuple) else 1
     self._types = explode_types(batch)
 
-# %% ../../nbs/loaders/planned.ipynb #827bdf72
+# %% ../../nbs/loaders/planned.ipynb #44b9cbc1
 def loader_copy(dl: PlannedDL, **changes: object) -> Any:
     "A shallow copy of `dl`, with those attributes changed. It shares the position, and its workers fetch from it."
     other = dl.view()
     other.__dict__ = vars(dl) | {"fake_l": copy.copy(dl.fake_l), "_plans": dict(dl._plans)} | changes
-    vars(other.fake_l).update(d=other, default=other, dataset=other.fake_l)
+    other.fake_l.__dict__.update(d=other, default=other, dataset=other.fake_l)
     return other
 
 

@@ -192,7 +192,7 @@ class Stream(Column):
             raise IndexError(f"The stream has no item {min(missing)}.")
         return [found[at] for at in idxs] if np.ndim(which) else found[idxs[0]]
 
-# %% ../../nbs/loaders/stream.ipynb #7ca4b18d
+# %% ../../nbs/loaders/stream.ipynb #0e3c981c
 CANNOT_RESUME = "The stream cannot resume exactly, since it now gives other items. Seed the source's shuffling."
 _READER_SHIFT = 48  # A key is an item's position, with its reader above this bit
 
@@ -270,7 +270,7 @@ def _buffer_batches(dl: StreamDL, turn: int, reader: Reader, mark: Mark, exact: 
                 raise RuntimeError(CANNOT_RESUME)
             buffer.before_iter()
             if (whole := buffer.fetcher) != buffer.fetch:
-                buffer.fetch = whole  # set up once for the buffer
+                buffer.__dict__["fetch"] = whole  # set up once for the buffer
             keys = Plan.at_bounds(draw_keys(plan.flat()), plan.bounds)
             for done in range(at.n_done if at.plan == checksum else 0, len(plan)):  # other settings start it again
                 yield at._replace(costs=costs, plan=checksum, n_done=done + 1), partial(fetch, plan[done], keys[done])

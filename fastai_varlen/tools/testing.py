@@ -101,7 +101,7 @@ def _length(dl: PlannedDL, most: int | None) -> Faults:
     is_short = sum(1 for _ in islice(dl, left + 1)) != left
     yield is_short, f"length: A pass does not give the {n} batches of `len`. Filter items before planning."
 
-# %% ../../nbs/tools/testing.ipynb #62e37619
+# %% ../../nbs/tools/testing.ipynb #820beedc
 def _rows(dl: PlannedDL, most: int | None) -> Faults:
     def holds(batch: list[NDArray], *items: list[NDArray]) -> bool:  # but for padding on the right
         cut = [a[row, ...][*map(slice, b.shape[1:])] for row, item in enumerate(items) for a, b in zip(batch, item)]
@@ -137,7 +137,7 @@ def _exporting(dl: PlannedDL) -> Faults:
     empty = cloudpickle.loads(cloudpickle.dumps(dl.new(dl.dataset.new_empty())))
     yield len(empty) or list(empty), "exporting: A clone on no items, as `export` makes, still has batches."
     for name, value in own_settings(empty).items():
-        is_per_item = dl.n >= 8 and (isinstance(value, list) or getattr(value, "ndim", 0)) and len(value) == dl.n
+        is_per_item = dl.n >= 8 and (isinstance(value, list) or getattr(value, "ndim", False)) and len(value) == dl.n
         yield is_per_item, f"exporting: `{name}` has an entry for each item. Add it to `per_dataset`."
 
 # %% ../../nbs/tools/testing.ipynb #9be1a984
