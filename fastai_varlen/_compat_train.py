@@ -13,14 +13,10 @@ from ._compat import State, upgrades
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_train.ipynb #0bff4b59
-class LabelledAvgLoss(AvgLoss): ...
-
-
-class LabelledSmoothLoss(AvgSmoothLoss): ...
-
-
-class StepPerplexity(Perplexity): ...
+# %% ../nbs/compat_train.ipynb #d6736a9f
+LabelledAvgLoss = type("LabelledAvgLoss", (AvgLoss,), {})
+LabelledSmoothLoss = type("LabelledSmoothLoss", (AvgSmoothLoss,), {})
+StepPerplexity = type("StepPerplexity", (Perplexity,), {})
 
 
 @upgrades("VarLenCallback")

@@ -89,7 +89,7 @@ def length_signal(lens: Ints, labels: NDArray) -> tuple[float, float]:
         return float((guesses == values).mean()), float(values.value_counts(normalize=True).max())
     return max(float(1 - ((guesses - values) ** 2).mean() / values.var(ddof=0)), 0) if values.var() else 0, 0
 
-# %% ../../nbs/tools/report.ipynb #fcfa1d73
+# %% ../../nbs/tools/report.ipynb #58739b00
 class BatchReport:
     "The result of `batch_report`. Print it, or read its `stats`, `level` and `advice`."
 
@@ -125,7 +125,7 @@ class BatchReport:
             return {
                 "Waste (steps that are padding)": f"{stats.waste:.1%}",
                 "Repeat (batch-mates that meet again)": f"{stats.repeat:.1%}",
-                "Batches, and their distinct shapes": f"{len(sizes):,}, {stats.shapes:,}",
+                "Batches": f"{len(sizes):,}",
                 "Batch size (min / median / max)": f"{sizes.min()} / {np.median(sizes):.0f} / {sizes.max()}",
                 "Steps in an epoch": f"{stats.steps:,.0f}",
                 "Steps in the largest batch": f"{stats.largest:,}",
@@ -215,7 +215,7 @@ def _advice(report: BatchReport) -> Iterator[str]:
     if report.signal and dl.shuffle and dl.batching.mix != 1 and report.signal[0] > 0.2 + 0.8 * report.signal[1]:
         yield "Length predicts the label, so each bucket holds few labels. Let a `Learner` pack, or else raise `mix`."
 
-# %% ../../nbs/tools/report.ipynb #ac41ea28
+# %% ../../nbs/tools/report.ipynb #6af13b33
 def batch_report(
     dl: TfmdDL | DataLoaders | Learner,  # A loader of sequences, or what holds one for training
     *,
@@ -225,7 +225,7 @@ def batch_report(
     For a learner it also tells the `level` that the model runs on, and the operations `without_rule`."""
     callback = find_callback(dl, VarLenCallback) if isinstance(dl, Learner) else None
     dl = adapted_for(dl, dl.dls.train) if isinstance(dl, Learner) else dl.train if isinstance(dl, DataLoaders) else dl
-    caller = callback and caller_for(callback, dl)
+    caller = caller_for(callback, dl) if callback else None
     dl = dl.buckets.view(packed=dl.viewing.packed) if isinstance(dl, StreamDL) else dl
     if not isinstance(dl, TfmdDL) or (isinstance(dl, PlannedDL) and not isinstance(dl, BucketDL)):
         raise TypeError(f"The report is about batching by length, which a {type(dl).__name__} does not do.")

@@ -160,12 +160,8 @@ class SharedBatchNorm(TorchFunctionMode):
         values = (values if given["bias"] is None else values + given["bias"].view(shape)).to(steps.dtype)
         return x.with_steps(values) if isinstance(x, PackedTensor) else values
 
-# %% ../../nbs/training/distributed.ipynb #0964a908
-class _Step(nn.Module):
-    def __init__(self, model: nn.Module):
-        super().__init__()
-        self.model = model
-
+# %% ../../nbs/training/distributed.ipynb #ed3c3d03
+class _Step(nn.ModuleList):
     def forward(self, run: Callable[[], object]) -> object:
         return run()
 
@@ -243,7 +239,7 @@ class Processes:
         shard.counting = [rank for rank, size in enumerate(self.sizes) if size]
         if not shard.counting:
             raise CancelBatchException
-        self.wrapper = self.wrapper or self.accelerator.prepare(_Step(learn.model))
+        self.wrapper = self.wrapper or self.accelerator.prepare(_Step([learn.model]))
         if isinstance(self.wrapper, _Step):  # accelerate did not know of the other processes
             settings = handler.to_kwargs() if (handler := self.accelerator.ddp_handler) else {}
             self.wrapper = nn.parallel.DistributedDataParallel(self.wrapper, **settings)

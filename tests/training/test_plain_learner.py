@@ -1,5 +1,7 @@
 """A plain `Learner` gives any model's items the answers that they get alone."""
 
+from collections import OrderedDict
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
@@ -232,3 +234,14 @@ def test_a_callback_that_a_release_stored_still_gives_the_users_model_its_paddin
     learn = quiet(Learner(dls := loaders(), model := Net().eval(), cbs=stored))
     padded = torch.cat([model(x) for x, _ in dls.valid]).tolist()
     torch.testing.assert_close(learn.get_preds(act=itself, reorder=False)[0].tolist(), padded)
+
+
+def test_packed_outputs_in_any_mapping_reach_the_loss_padded():
+    class Named(nn.Conv1d):
+        def forward(self, x):
+            return OrderedDict(steps=super().forward(x))
+
+    kinds = set()
+    learn = Learner(loaders(), Named(2, 1, 1), lambda out, _: kinds.add(type(out["steps"])) or out["steps"].mean())
+    quiet(learn).fit(1)
+    assert kinds == {torch.Tensor}
