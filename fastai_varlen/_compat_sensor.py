@@ -18,24 +18,21 @@ from .datablock.long_tables import TableReader, TimeAxis
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_sensor.ipynb #b1b64c18
+# %% ../nbs/compat_sensor.ipynb #1f9b0b38
 Getters = LongTable = TableChannels = TimeGrid = Stored
 
 
-def _stored_time_axis(grid: Any) -> TimeAxis:
-    if grid is None or grid.clock == "own":
-        return TimeAxis(step=grid.step, seconds=grid.step, slack=grid.slack) if grid else TimeAxis()
-    unit, days, closed = (MonthBegin, 30, "left") if grid.clock == "months" else (BusinessDay, 1, "right")
-    return TimeAxis(step=grid.step, seconds=grid.step * days * 86_400, offset=unit(int(grid.step)), closed=closed)
-
-
 def _stored_table(table: dict[str, Any]) -> TableReader:
-    extras, ids = vars(table["extras"]) if table.get("extras") else {}, table["id_col"]
+    extras, ids, axis = vars(table["extras"]) if table.get("extras") else {}, table["id_col"], TimeAxis()
+    if (grid := extras.get("grid")) and grid.clock == "own":
+        axis = TimeAxis(step=grid.step, seconds=grid.step, slack=grid.slack)
+    elif grid:  # a weekend went to Monday
+        unit, days, closed = (MonthBegin, 30, "left") if grid.clock == "months" else (BusinessDay, 1, "right")
+        axis = TimeAxis(step=grid.step, seconds=grid.step * days * 86_400, offset=unit(int(grid.step)), closed=closed)
     ids = tuple(ids) if isinstance(ids, list) else () if ids is None else (ids,)
     encoders = [ColumnEncoder(one.name, one.labels, np.zeros(0, "f"), False) for one in extras.get("categories", ())]
     same: dict = {name: table[name] for name in ("time_col", "y_col", "per_step", "static_cols") if name in table}
     same |= {name: extras.get(name, False) for name in ("time_delta", "missing_flags")}
-    axis = _stored_time_axis(extras.get("grid"))
     return TableReader(ids, value_cols=tuple(table["value_cols"]), categories=tuple(encoders), axis=axis, **same)
 
 

@@ -35,7 +35,7 @@ from ..tfms.pad import PadBatch, ShapeFields, Shaper, as_dim
 # %% auto #0
 __all__ = ['SeqBlock']
 
-# %% ../../nbs/datablock/blocks.ipynb #871288d9
+# %% ../../nbs/datablock/blocks.ipynb #d8d483c8
 Names = tuple[Hashable, ...]
 PER_STEP = ("tagging", "multi-label tagging", "regression at each step")
 _MAX_CHANNELS = 8  # An item with so few on its channel axis may really have them, for a transform to mix down
@@ -49,15 +49,6 @@ def model_dtype(dtype: np.dtype) -> np.dtype:
 
 def _numpy(x: NDArray | Tensor) -> NDArray:
     return x.detach().cpu().double().numpy() if isinstance(x, Tensor) else x
-
-
-def _in_dtype(item: Tensor, dtype: torch.dtype) -> Tensor:
-    "`item` in the training `dtype`, or in a wider one if that would change its values."
-    if item.dtype == dtype or item.is_complex():
-        return item
-    if dtype.is_floating_point or dtype.is_complex:
-        return item.to(torch.promote_types(dtype, item.dtype if item.is_floating_point() else torch.float32))
-    return converted if ((converted := item.to(dtype)) == item).all() else item
 
 
 @dataclass
@@ -78,6 +69,14 @@ class Schema:
     def fits(self, shape: Sequence[int]) -> bool:
         return len(shape) == len(self.shape) and all(ours in (-1, n) for ours, n in zip(self.shape, shape))
 
+    def convert(self, item: Tensor) -> Tensor:
+        "`item` in the training dtype, or in a wider one if that would change its values."
+        if item.dtype == self.dtype or item.is_complex():
+            return item
+        if self.dtype.is_floating_point or self.dtype.is_complex:
+            return item.to(torch.promote_types(self.dtype, item.dtype if item.is_floating_point() else torch.float32))
+        return converted if ((converted := item.to(self.dtype)) == item).all() else item
+
     def reshape(self, item: Any) -> Any:
         "An array or a tensor with the training items' axes. Other numbers of channels are left to the transforms."
         if (*item.shape[:-1], -1) == self.shape or self.fits(item.shape) or self.shape.count(-1) > 1:
@@ -89,11 +88,10 @@ class Schema:
             raise ValueError(f"The model takes ({wanted}), and {describe_item()} is {tuple(item.shape)}. Transpose it.")
         return item
 
-# %% ../../nbs/datablock/blocks.ipynb #518131b7
+# %% ../../nbs/datablock/blocks.ipynb #31f0ccbb
 def channel_offsets(items: Sequence, dim: Dim, names: Names | None = None) -> tuple[float, ...] | None:
     "The level to take off each channel of these training items, or `None` if float32 needs none."
-    is_wide = items[0].dtype == np.float64 or (items[0].dtype.kind in "iu" and items[0].ndim > 1)
-    if isinstance(dim, tuple) or not is_wide:
+    if isinstance(dim, tuple) or not ((x := items[0]).dtype == np.float64 or (x.dtype.kind in "iu" and x.ndim > 1)):
         return None
     items = [np.moveaxis(x, dim, 0)[:4096].reshape(min(x.shape[dim], 4096), -1) for x in items if x.shape[dim] > 1]
     if not (items := [np.where(np.isfinite(x), x, np.nan) for x in items if x.shape[1] == items[0].shape[1]]):
@@ -151,7 +149,7 @@ def _index_times(x: Item) -> pd.Index | None:
     is_time = is_time and index.is_monotonic_increasing and index.is_unique
     return pd.Index(read_times(index.to_series())) if is_time else None
 
-# %% ../../nbs/datablock/blocks.ipynb #b27290b0
+# %% ../../nbs/datablock/blocks.ipynb #1e14c412
 def pad_on_axis(pad: Any, dim: Dim | None) -> Shaper:
     "`pad`, which may lack its brackets, or the default, with its time axis set to `dim` if that is given."
     if not isinstance(pad := PadBatch() if pad is None else pad() if isinstance(pad, type) else pad, Shaper):
@@ -236,8 +234,7 @@ class ToSeq(SeqSource):
                 array = array - np.reshape(schema.offsets, np.abs(schema.shape))
             dtype = array.dtype if array.dtype == np.float32 else model_dtype(array.dtype)
             item = torch.from_numpy(np.array(array, dtype, order="C"))
-        item = _in_dtype(item, schema.dtype) if schema else item
-        seq = retyped(item, type(x) if isinstance(x, TensorSeq) else TensorSeq)
+        seq = retyped(schema.convert(item) if schema else item, type(x) if isinstance(x, TensorSeq) else TensorSeq)
         if self.dim != -1:
             seq.time_dim = self.dim
         return seq

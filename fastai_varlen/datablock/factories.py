@@ -49,7 +49,7 @@ from ..tfms.pad import Shaper
 # %% auto #0
 __all__ = ['SeqDataLoaders']
 
-# %% ../../nbs/datablock/factories.ipynb #ddaef13a
+# %% ../../nbs/datablock/factories.ipynb #126f5936
 @dataclass
 class Options:
     "The arguments that every factory of sequences takes."
@@ -96,23 +96,18 @@ def _trimmed(ys: Any, given: Inputs, inputs: Inputs) -> Any:
     return ys if (cut := trimmed_targets(whole, given.xs.lens, inputs.xs.lens)) is whole else list(cut)
 
 
-def _forecast_channels(ys: Any, inputs: Inputs, options: Options) -> list[int]:
-    "The positions of the channels that `ys` gives: by name or by position. `None` is all."
-    xs, names, every = inputs.xs, inputs.channels or (), list(range(max(*inputs.xs.item_shape, 1)))
-    if options.y_block is not None or options.vocab is not None or len(xs.item_shape) > 2:
-        raise ValueError("`horizon` takes items with one axis of channels at most, and no `y_block` or `vocab`.")
-    wanted = every if ys is None else list(ys) if is_several(ys) else [ys]
-    wanted = [names.index(one) if isinstance(one, str) and one in names else one for one in wanted]
-    if not wanted or not all(isinstance(one, int | np.integer) and -len(every) <= one < len(every) for one in wanted):
-        raise ValueError(f"With `horizon`, `ys` says which channels to forecast: `None`, or any of {names or every}.")
-    return [int(one) % len(every) for one in wanted]
-
-
 def _read_targets(given: Inputs, ys: Any, source: ToSeq, how: Windowing, own: Options, **kwargs: Any) -> tuple:
-    "The inputs, checked for gaps, and their `Targets` or the channels to forecast."
+    "The inputs, checked for gaps, and their `Targets` or the positions of the channels to forecast."
     inputs = given.checked(source)
     if how.horizon is not None:
-        return inputs, _forecast_channels(ys, inputs, own)
+        names, every = inputs.channels or (), list(range(max(*inputs.xs.item_shape, 1)))
+        if own.y_block is not None or own.vocab is not None or len(inputs.xs.item_shape) > 2:
+            raise ValueError("`horizon` takes items with one axis of channels at most, and no `y_block` or `vocab`.")
+        places = dict(enumerate(every, -len(every))) | dict(enumerate(every)) | dict(zip(map(str, names), every))
+        wanted = every if ys is None else list(ys) if is_several(ys) else [ys]
+        if not wanted or not all(np.isscalar(one) and one in places for one in wanted):
+            raise ValueError(f"With `horizon`, `ys` says which channels to forecast: `None`, or of {names or every}.")
+        return inputs, [places[one] for one in wanted]
     if own.y_block is None or Targets(np.arange(0), as_block(own.y_block)).per_step:
         ys = _trimmed(ys, given, inputs)
     if how.window_label and is_several(ys) and all(map(is_several, ys)):
@@ -122,10 +117,10 @@ def _read_targets(given: Inputs, ys: Any, source: ToSeq, how: Windowing, own: Op
             own.y_block = SeqTargetBlock(regression=False)  # amounts have no majority
     return inputs, read_targets(ys, own.y_block, vocab=own.vocab, lens=inputs.xs.lens, **kwargs)
 
-# %% ../../nbs/datablock/factories.ipynb #324e6652
+# %% ../../nbs/datablock/factories.ipynb #d48f93eb
 @dataclass(frozen=True)
 class Windowing:
-    "A factory's arguments for windows. With `freq`, a size may be a time, such as `2s`."
+    "A factory's arguments for windows."
 
     window: Any = None  # Cut the items into windows: a number of steps, or with `freq` a time such as `"2s"`
     hop: Any = None  # From one window's start to the next; `None` is half a window, or 1 with `horizon`
@@ -176,25 +171,20 @@ class Windowing:
             cause = f"The longest series has {lens.max():,} steps: {asked} may need more. Lower that"
             raise ValueError(f"There is no {name} window with a known target. {cause}, or pass `valid_pct=0`.")
 
-# %% ../../nbs/datablock/factories.ipynb #dcd2aded
-def _step_targets(targets: Targets, lens: Ints) -> Targets:
-    "Each item's targets with time first."
-    if (given := targets.to_steps) is None or not given.aligned:
-        raise ValueError("A transcript does not line up with its input, so it cannot be cut. Leave out `window`.")
-    steps = boxed(map(given.as_steps, targets.values))
-    for idx in np.flatnonzero(lens != list(map(len, steps))):
-        raise ValueError(f"Item {idx} has {lens[idx]} steps and {len(steps[idx])} targets. Give one a step.")
-    to_steps, block = copy.copy(given), copy.copy(targets.block)
-    to_steps.given_dim, block.type_tfms = 0, [to_steps if tfm is given else tfm for tfm in block.type_tfms]
-    return Targets(steps, block)
-
-
-def _window_targets(targets: Targets, windows: Windows, how: str | None) -> tuple[Field, NDArray]:
+# %% ../../nbs/datablock/factories.ipynb #cce833cf
+def _window_targets(targets: Targets, lens: Ints, windows: Windows, how: str | None) -> tuple[Field, NDArray]:
     "The target of each window, which is one label from those of its steps if `how` says how, and whether it is known."
+    if (to_steps := copy.copy(given := targets.to_steps)) is not None:
+        if not to_steps.aligned:
+            raise ValueError("A transcript does not line up with its input, so it cannot be cut. Leave out `window`.")
+        targets = Targets(boxed(map(to_steps.as_steps, targets.values)), block := copy.copy(targets.block))
+        to_steps.given_dim, block.type_tfms = 0, [to_steps if tfm is given else tfm for tfm in block.type_tfms]
+        for idx in np.flatnonzero(lens != list(map(len, targets.values))):
+            raise ValueError(f"Item {idx} has {lens[idx]} steps and {len(targets.values[idx])} targets.")
     if how is None:
         values = TargetWindows(list(targets.values), windows) if targets.per_step else targets.values[windows.owners]
         return Field(values, targets.block), np.ones(len(windows.owners), bool)
-    if (to_steps := targets.to_steps) is None:
+    if to_steps is None:
         raise ValueError("`window_label` needs a label at each step. With one for each item, leave it out.")
     if (has_amounts := targets.kind == "regression at each step") and how != "last":
         raise ValueError(f'`window_label={how!r}` is for classes, and these targets are amounts. Pass `"last"`.')
@@ -304,15 +294,16 @@ def _stream_loaders(cls: Any, streams: list, x_block: TransformBlock, options: O
         dls.loaders[at] = dls.loaders[at].new(cls=StreamDL, source=stream, **settings)
     return dls
 
-# %% ../../nbs/datablock/factories.ipynb #dfcbe178
-def _fitted_source(source: ToSeq, inputs: Inputs, train: Windows) -> ToSeq:
+# %% ../../nbs/datablock/factories.ipynb #8256e465
+def _fitted_source(source: ToSeq, inputs: Inputs, train: Windows, is_forecast: bool) -> ToSeq:
     "The type transform of the inputs, which has learnt what it needs from the stretches `train`."
     seen = SeqWindows(inputs.xs, train)
     if inputs.cat_channels is not None and len(inputs.cat_channels):
         source = ToChannels(source.pad, nan=source.nan)
         source.one_hot = OneHot(seen, inputs.cat_channels)
     shuffled = seen.subset(np.random.default_rng(0).permutation(len(seen)))
-    source.fit([x.astype(seen.dtype, copy=False) for x in shuffled[: blocks.N_SAMPLED].views()], inputs.channels)
+    dtype = np.float64 if is_forecast and seen.dtype.kind in "iu" else seen.dtype  # counts, and no tokens
+    source.fit([x.astype(dtype, copy=False) for x in shuffled[: blocks.N_SAMPLED].views()], inputs.channels)
     if source.nan in FILLING:
         source.means = channel_means(shuffled.views(), seen.dim)
     return source
@@ -339,7 +330,7 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
     spans = (in_time := how.spans_in_time(inputs, split)) or [Windows.whole(lens).take(part) for part in split(lens, y)]
     places, windows = [one.owners for one in spans], None
     how.check_filled(map(len, places), shares := shares if in_time else list(map(len, places)), lens)
-    source = _fitted_source(source, inputs, spans[0])
+    source = _fitted_source(source, inputs, spans[0], bool(how.horizon))
     to_static = None if inputs.static is None else ToStatic(inputs.static.iloc[places[0]])
     if how.window:
         covers = not (how.horizon or how.window_label) and y.per_step and how.min_tail is None
@@ -350,7 +341,7 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
         if how.horizon:
             y, is_known = _future(inputs.xs, windows, y, how.horizon, source)
         else:
-            y, is_known = _window_targets(_step_targets(y, lens) if y.to_steps else y, windows, how.window_label)
+            y, is_known = _window_targets(y, lens, windows, how.window_label)
         windows, sets, y = windows.take(is_known), sets[is_known], Field(y.values[is_known], y.block)
         how.check_filled(map(len, places := [np.flatnonzero(sets == at) for at in range(len(parts))]), shares, lens)
         if not (kwargs.get("wgts") is None or callable(kwargs["wgts"])):
@@ -370,7 +361,7 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
         dls.is_windowed, dls._grid, dls.window_label = True, asdict(grid), how.window_label
     return dls
 
-# %% ../../nbs/datablock/factories.ipynb #4c700cf5
+# %% ../../nbs/datablock/factories.ipynb #bf2f9e62
 def _later_items(items: Any, dls: SchemaDataLoaders) -> Any:
     "`items` as a long table, a list or a store."
     is_frame, schema = isinstance(items, pd.DataFrame), dls.schema
@@ -407,9 +398,10 @@ def _read_samples(items: Sequence, dls: SchemaDataLoaders, with_static: bool, wi
     xs, *others = zip(*scan(len(items), read, "item {}".format, None))
     inputs = parts[0] if len(parts) == len(xs) == 1 else Inputs.of(xs, source, copy=False)
     inputs.static = static_table(list(others[0]), len(xs)) if with_static else None
-    if len(parts) == len(xs) > 1:
-        inputs.times, ids = StepTimes.concat([one.times for one in parts]), pd.concat([one.ids for one in parts])
-        inputs.ids = ids if ids.notna().all(axis=None) else None
+    if table is not None and len(parts) == len(xs):
+        ids = [one.ids for one in parts if one.ids is not None and 0 < one.ids.shape[1] == len(table.id_cols)]
+        inputs.times = StepTimes.concat([one.times for one in parts])
+        inputs.ids = None if len(ids) < len(xs) else pd.concat(ids) if len(ids) > 1 else ids[0]
     return inputs, others[with_static] if with_labels else None
 
 # %% ../../nbs/datablock/factories.ipynb #a92678e4

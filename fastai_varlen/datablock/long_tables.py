@@ -28,7 +28,7 @@ from ..tables import column_names, has_column, item_values, matching_columns
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/long_tables.ipynb #b8b9d897
+# %% ../../nbs/datablock/long_tables.ipynb #4225dc80
 _KINDS = {"M": "dates", "m": "durations"}
 _UTC_OFFSET = r"(:\d\d(?:\.\d+)?)\s*(?:Z|[+-]\d\d(?::?\d\d)?)\s*$"
 
@@ -40,12 +40,14 @@ class TableRows:
 
     def __init__(self, df: pd.DataFrame, id_cols: Names, time_col: Hashable, order_only: bool):
         self.df = df[~blank] if (blank := tables.blank_rows(df)).any() else df
-        ids = [tables.read_names(tables.require_filled(self.column(name, "id_col")), "items") for name in id_cols]
         if not len(self.df):
             raise ValueError("The table has no rows.")
-        owners, values = np.zeros(len(self.df), np.int64), np.arange(len(self.df))
-        for codes, names in (pd.factorize(column.array) for column in ids):
-            owners = pd.factorize(owners * len(names) + codes)[0]
+        ids, owners, values = {}, np.zeros(len(self.df), np.int64), np.arange(len(self.df))
+        for column in (self.column(name, "id_col") for name in id_cols):
+            if pd.factorize(column.array)[0].any():  # not all alike
+                codes, names = pd.factorize(column := tables.read_names(tables.require_filled(column), "items"))
+                owners = pd.factorize(owners * len(names) + codes)[0]
+            ids[column.name] = column.array
         if time_col is not None:
             self._read_times(self.column(time_col, "time_col"), order_only)
             values = tables.time_values(self.times) * 1
@@ -54,7 +56,7 @@ class TableRows:
             self.df, self.times, self.given, self.local = (None if one is None else one.take(order) for one in parts)
         self.owners, self.values = owners[order], values[order]  # The item of each row, and its time as a number
         self.starts = np.flatnonzero(np.diff(self.owners, prepend=-1))  # The first row of each item
-        self.ids = pd.DataFrame({one.name: one.array[order[self.starts]] for one in ids}, range(len(self.starts)))
+        self.ids = pd.DataFrame({name: one[order[self.starts]] for name, one in ids.items()}, None if ids else [0])
         unit = np.timedelta64(1, "s") / np.timedelta64(1, self.times.array.unit) if self.kind in _KINDS.values() else 1
         self.elapsed = (self.values - self.values[self.starts][self.owners]) / unit  # Seconds, or the column's unit
         self.intervals = np.diff(self.elapsed, prepend=0).clip(min=0)  # Since the row before; 0 at an item's first

@@ -154,6 +154,11 @@ def test_a_meter_is_forecast_in_its_own_units():
     assert embed_sequences(seq_learner(learn.dls, config=SMALL), df).abs().max() < 1e4
 
 
+def test_a_meter_of_whole_counts_keeps_its_steps():
+    dls = SeqDataLoaders.from_arrays([10**9 + np.arange(40)], window=4, horizon=2)
+    assert torch.cat(dls.valid_ds[0]).diff().eq(1).all()
+
+
 def visits():
     rng = np.random.default_rng(0)
     df = pd.DataFrame({"Patient": np.repeat([7, 8, 9], 20), "stay": np.tile(np.repeat(["x", "y"], 10), 3)})
