@@ -55,6 +55,7 @@ def run() -> list[Table]:
         f"Test accuracy in percent for each seed, of tsai's `FCN(layers=[32, 32, 32])` after {PITCH_EPOCHS} epochs and "
         f"its `xresnet1d18(widen=0.25)` after {PLAID_EPOCHS}, of `fit_one_cycle` at {LR} in a plain `Learner`. "
         "All train on random batches of 32, and are tested on batches of like length. PLAID has its official split, "
-        "and `size` is the median length."
+        "and `size` is the median length. "
+        "The PLAID model is small and briefly trained, so compare the ways with each other."
     )
     return [Table("What another library's model learns", method, [pitch, plaid])]
