@@ -17,7 +17,7 @@ from benchmarks.harness import Table
 from fastai_varlen.all import MelSpec, WindowDataLoaders, detect_events, predict_recordings, seq_learner
 
 SR, SECS = 8000, 30
-TRAIN_FILES, TEST_FILES, EPOCHS, SEEDS = 24, 16, 5, 3
+TRAIN_FILES, TEST_FILES, EPOCHS = 24, 16, 5
 # The pitch of each call over its course, as a multiple of a base that is drawn from a range
 CALLS = {
     "rise": lambda time: 0.8 + 0.4 * (4 * time % 1),
@@ -70,7 +70,7 @@ def image_model() -> nn.Module:
     return nn.Sequential(*layers, nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(32, len(CALLS)))
 
 
-def trial(folder: Path, make_model: Callable[[], nn.Module | str | None], seed: int) -> dict[str, float]:
+def trial(folder: Path, make_model: Callable[[], nn.Module | None], seed: int) -> dict[str, float]:
     set_seed(seed)
     calls = soundscapes(folder, TRAIN_FILES, 2 * seed)
     truth = soundscapes(folder, TEST_FILES, 2 * seed + 1)
@@ -88,20 +88,18 @@ def trial(folder: Path, make_model: Callable[[], nn.Module | str | None], seed: 
 
 
 def run() -> list[Table]:
-    models, rows = {"The default": lambda: None, '`"cnn"`': lambda: "cnn", "Three `Conv2d` layers": image_model}, []
-    for name, make_model in models.items():
+    rows = []
+    for name, make_model in {"The default": lambda: None, "Three `Conv2d` layers": image_model}.items():
         with tempfile.TemporaryDirectory() as folder:
-            found = pd.DataFrame(trial(Path(folder), make_model, seed) for seed in range(SEEDS)).mean()
-        rows.append({"Model": name} | {measure: f"{value:.3f}" for measure, value in found.items()})
+            found = trial(Path(folder), make_model, seed=0)
+        rows.append({"Model": name} | {measure: f"{value:.2f}" for measure, value in found.items()})
     method = (
-        f"Mean of {SEEDS} seeds. "
+        "One seed; others move F1 by several points. "
         f"Generated files of {SECS} s: white noise, a hum, knocks, and three kinds of call of 0.6 to 2 s, "
         "which may overlap, and lie from 3 dB below the noise to 10 dB above it. Each call has a pitch of its own. "
         f"`seq_learner` trains for {EPOCHS} epochs on the labelled spans of {TRAIN_FILES} files, in windows of 0.5 s "
         f"with `level_db=-25`. `detect_events` runs with its defaults on {TEST_FILES} other files, "
         f"which hold about 160 "
-        "calls. An event is right if it shares at least half of their union with a call of its class. "
-        '`"cnn"`, the default for other sequences, '
-        "takes mel bands as channels, so it must learn a shape anew at each pitch."
+        "calls. An event is right if it shares at least half of their union with a call of its class."
     )
     return [Table("Events in soundscapes", method, rows)]

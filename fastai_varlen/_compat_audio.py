@@ -11,8 +11,8 @@ from .tfms.pad import RepeatPad
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/compat_audio.ipynb #d592a1ab
-StackWindows = RepeatPad
+# %% ../nbs/compat_audio.ipynb #ee382cd8
+StackWindows, _OnOne = RepeatPad, Stored
 
 
 class KnownFacts(Stored):

@@ -232,7 +232,7 @@ def detect_events(
         events += sorted(found, key=lambda event: event[2])
     return pd.DataFrame(events, columns=EVENT_COLUMNS).astype(dict.fromkeys(EVENT_COLUMNS[2:], np.float64))
 
-# %% ../../nbs/audio/predict.ipynb #cd09ef77
+# %% ../../nbs/audio/predict.ipynb #fa1afa80
 _NAMES = {
     "start": ("begin time (s)", "begin time", "start (s)", "start time (s)", "start time", "start_secs", "start"),
     "end": ("end time (s)", "end time", "end (s)", "end_secs", "end"),
@@ -242,7 +242,7 @@ _NAMES = {
     "score": ("score", "confidence"),
     "selection": ("selection",),
 }
-_TRACK = re.compile(r'^ *"?\d[\d.,:]*"? *([\t;])|^ *"?\d[\d.:]*"? *(,)', re.MULTILINE)  # The start of a track's row
+_TRACK = re.compile(r'^ *"?\d[\d.,:eE+-]*"? *([\t;])|^ *"?\d[\d.:]*"? *(,)', re.MULTILINE)  # A row of a track
 _STRAY_QUOTE = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*"(?:\t|$))', re.MULTILINE)
 _FORMULA_START = re.compile(r"""[=@"]|[+-](?![\d.]*$)""")
 
@@ -275,6 +275,7 @@ def _table(text: str) -> pd.DataFrame:
         raise ValueError("It has neither columns such as `Begin Time (s)` and `End Time (s)`, nor rows of times.")
     cells = _cells(text if found else "\n", found[1] or found[2] if found else "\t")
     cells = cells[cells[0] != "\\"]  # a backslash starts a line of frequencies
+    refuse_rows(cells[3].rename(4), cells[3].str.contains(r"[^\d.,%e -]"), ", which is no score. Put labels third.")
     return cells.iloc[:, :4].set_axis(["start", "end", "label", "score"], axis=1)
 
 

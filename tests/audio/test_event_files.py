@@ -106,6 +106,7 @@ def test_no_row_or_label_is_lost():
         (f"{TIMES}\tLabel\n0\t1\t\towl\n", "row 2.*no header", None),
         (f"{TIMES}\tCall\n0\t1\towl\n", "label_col", {"label_col": "call"}),
         (f"{TIMES}\tAnnotation\tSpecies\n0\t1\tfaint\towl\n1\t2\t\towl\n", "label_col", {"label_col": "Species"}),
+        ("0\t1\t\towl\n", "row 1.*no score", None),
         ("just some notes\n", "neither", None),
     ],
 )
