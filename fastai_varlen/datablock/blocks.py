@@ -268,7 +268,7 @@ def SeqBlock(
     to_seq.length_func = length_func
     return TransformBlock(type_tfms=to_seq, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
-# %% ../../nbs/datablock/blocks.ipynb #ac7b18f3
+# %% ../../nbs/datablock/blocks.ipynb #4df0a274
 def beside(left: pd.DataFrame, right: pd.DataFrame, suffix: str = "_") -> pd.DataFrame:
     "The columns of both tables. One of `right` gets `suffix` if its name is taken."
     return left.join(right.set_axis(left.index).rename(columns={name: f"{name}{suffix}" for name in left}))
@@ -352,8 +352,8 @@ class Inputs:
         if source.schema or set(map(type, xs)) != {np.ndarray}:
             channels = shared_columns(xs := list(map(_unnested, xs)))
             arrays = list(scan(len(xs), lambda at: source.read(xs[at], channels), "item {}".format, None))
-            parts = [None if one is None else StepTimes(one, one, np.arange(0)) for one in map(_index_times, xs)]
-            times = StepTimes.concat(parts)
+            indexes = map(_index_times, xs)
+            times = StepTimes.concat([None if t is None else StepTimes(t, t, np.array([0, len(t)])) for t in indexes])
         if copy or isinstance(source.dim, tuple) or set(map(type, arrays)) != {np.ndarray}:
             return cls(Ragged.from_list(arrays, source.dim), channels, times)
         return cls(HeldArrays(arrays, source.dim), channels, times, is_stored=np.memmap in map(type, xs))

@@ -168,6 +168,12 @@ def test_no_gap_is_filled_across_a_split_in_time(nan, as_table):
     ]
 
 
+def test_the_index_of_one_trace_gives_the_times_of_its_windows():
+    trace = pd.DataFrame({"v": TRACE[0]}, pd.date_range("2024-01-01", periods=1000, freq="s", name="at"))
+    windows = SeqDataLoaders.from_arrays([trace], [TAGS], window=50).windows
+    assert windows["at"].tolist() == trace.index[windows.start].tolist()
+
+
 def test_one_trace_has_a_test_set_at_its_end():
     dls = SeqDataLoaders.from_arrays([TRACE], [TAGS], window=50, test_pct=0.1)
     spans = dls.windows.groupby("split").agg({"start": "min", "end": "max"})
