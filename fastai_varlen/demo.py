@@ -29,7 +29,7 @@ from .tools.plots import plot_batches
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/demo.ipynb #3539d047
+# %% ../nbs/demo.ipynb #03c392f8
 WAYS = ("packed", "random, padded", "bucketed", "interpolated")
 
 
@@ -52,7 +52,7 @@ def folder_data(folder: Path) -> tuple[varlen.Ragged, list[str]]:
         raise ValueError(f"{folder} needs at least ten recordings, all in subfolders for two or more classes.")
     sr = min(max(header.sr for header in headers.values()), 16_000)
     spec = varlen.MelSpec(sr, n_fft=sr // 1000 * 32, hop_length=sr // 100, n_mels=40)
-    return varlen.Ragged.from_list(spec(varlen.read_audio(file, sr)) for file in files), labels
+    return varlen.Ragged.from_list(spec(varlen.read_audio(file, sr))[0] for file in files), labels
 
 
 def stock_model(n_in: int, n_out: int) -> nn.Module:

@@ -58,7 +58,7 @@ def alone(model, x, pad, per_step):
     if most is None or n <= most:
         return run(steps)
     if not per_step:
-        return run(steps[:, (n - most + 1) // 2 :][:, :most])
+        return run(steps[:, n - most if pad.side == "left" else (n - most + 1) // 2 :][:, :most])
     starts = [*range(0, n - most, most // 2), n - most]
     outputs = {start: run(steps[:, start : start + most]) for start in starts}
     nearest = [min(reversed(starts), key=lambda start: abs(start + (most - 1) / 2 - step)) for step in range(n)]

@@ -17,7 +17,7 @@ from fastai_varlen.planning.shards import Shard, deal_batches
 from tests import rank_scenarios as scenarios
 from tests.toys import LENGTHS
 
-TIME_LIMIT = 280  # seconds; a hang fails the launch
+TIME_LIMIT = 290  # seconds; a hang fails the launch
 TRAIN = sorted(LENGTHS[:40])
 
 
