@@ -25,7 +25,7 @@ from ..draws import describe_item
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/batch/rows.ipynb #bb27e41e
+# %% ../../nbs/batch/rows.ipynb #e7bd4578
 Array = NDArray | Tensor
 Places = float | NDArray[np.float64]  # Where to crop: one share for all items, or a row for each
 
@@ -47,19 +47,13 @@ def as_array(value: ArrayLike, row: int | None = None) -> Any:
         except (TypeError, RuntimeError):
             return plain(value)
     if type(value) is not np.ndarray and is_dict(value):
-        raise TypeError(
-            f"Expected a sequence, but {describe_item(row)} gives a {type(value).__name__}. Say which entries vary in "
-            "length with `DictBlock(pad_keys=...)`, or on a plain dataset with `before_batch=PadDict(pad_keys=...)`."
-        )
+        raise TypeError(f"{describe_item(row)} is a dict. Use `DictBlock`, or `before_batch=PadDict(pad_keys=...)`.")
     try:
         array = np.asarray(value)
     except ValueError:
         array = np.asarray(None)  # nested lists of uneven length
     if array.dtype.kind not in "biufc":
-        raise TypeError(
-            f"Expected a rectangular array of numbers, but {describe_item(row)} gives a {type(value).__name__}: "
-            f"{value!r:.60}. Convert it to an array or a tensor, or pick the sequences with `fields=`."
-        )
+        raise TypeError(f"{describe_item(row)} is no array of numbers: {value!r:.60}. Pick sequences with `fields=`.")
     return array
 
 

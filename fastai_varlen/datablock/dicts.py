@@ -44,7 +44,7 @@ def DictBlock(
     to_dict = ToDict(PadDict(**keys, side=side, multiple_of=multiple_of), length_func, draw)
     return TransformBlock(type_tfms=to_dict, dl_type=BucketDL, dls_kwargs={"before_batch": ShapeFields()})
 
-# %% ../../nbs/datablock/dicts.ipynb #72f51e3f
+# %% ../../nbs/datablock/dicts.ipynb #5c59c7e0
 def _own_entries(item: Mapping, floats: Sequence[KeyPath], prefix: KeyPath = ()) -> dict:
     "A copy of `item`, with numbers in the dtypes that layers take: a transform must not reach the user's data."
     entries = {}
@@ -55,9 +55,8 @@ def _own_entries(item: Mapping, floats: Sequence[KeyPath], prefix: KeyPath = ())
             value = _own_entries(value, floats, (*prefix, name))
         elif not (isinstance(value, list) and not value) and (tensor := as_tensor(value)) is not None:
             value = torch.from_numpy((array := tensor.numpy()).astype(model_dtype(array.dtype)))
-        entries[name] = (
-            value.float() if (*prefix, name) in floats and torch.is_tensor(value) and is_whole(value) else value
-        )
+        was_float = (*prefix, name) in floats and torch.is_tensor(value) and is_whole(value)
+        entries[name] = value.float() if was_float else value
     return entries
 
 

@@ -67,7 +67,7 @@ class PaddedTransform(NeedsLens, Transform):
                 fields[at] = step(as_padded(field, self.time_dims.get(at, -1)), at).data
         return like_sample(batch, fields)
 
-# %% ../../nbs/tfms/augment.ipynb #17e764c6
+# %% ../../nbs/tfms/augment.ipynb #54744d65
 def as_padded(data: Tensor | Padded, dim: core.Dim = -1) -> Padded:
     "In a batch that came without lengths, as from a stock loader, every step counts as real."
     if isinstance(data, Padded):
@@ -115,8 +115,7 @@ def run_beside_lens(
         warps = split_idx == 0 and not decode and any(kind.__name__ == "AffineCoordTfm" for kind in type(tfm).__mro__)
         if warps and any(isinstance(one, Padded) and not one.mask.all() for one in fields_of(batch)):
             raise ValueError(
-                f"{type(tfm).__name__} would move the padding of a batch into its images. Move pixels in item "
-                "transforms, such as `FlipItem`, or resize with `Interpolate` in place of padding."
+                f"{type(tfm).__name__} would warp the padding too. Use item transforms, such as `FlipItem`."
             )
         needed = not decode and (asked or any(map(needs_lens, tfms[at:])))
         batch = with_lens_of(batch, call(without_lens(batch), split_idx=split_idx), None if decode else tfm, needed)

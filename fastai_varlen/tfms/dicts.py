@@ -29,7 +29,7 @@ from .pad import Shaper, construct
 # %% auto #0
 __all__ = ['PadDict', 'collate']
 
-# %% ../../nbs/tfms/dicts.ipynb #cbc9d7fc
+# %% ../../nbs/tfms/dicts.ipynb #0262919b
 def as_tensor(value: object) -> Tensor | None:
     "`value` as a tensor, or `None` if it is not made of numbers."
     if isinstance(value, Tensor):
@@ -97,9 +97,7 @@ def _stack(values: Sequence, path: KeyPath) -> Tensor | list:
         found = f"{as_key(path)!r} is {values[odd[0]]!r:.60} in {describe_item(odd[0])}"
         raise ValueError(f"{found}, and a tensor in others. Give it a value in every sample.")
     if len({tensor.shape for tensor in tensors}) > 1:
-        raise ValueError(
-            f"{_shape_clash(path, tensors, 0)} If its length varies, name it in `pad_keys` or `nested_keys`."
-        )
+        raise ValueError(f"{_shape_clash(path, tensors, 0)} If it is ragged, name it in `pad_keys` or `nested_keys`.")
     return torch.stack(tensors)
 
 
@@ -111,10 +109,7 @@ def _columns(samples: Sequence[Mapping], prefix: KeyPath = ()) -> dict[Hashable,
             return {name: [sample[name] for sample in samples] for name in names}
     for row, sample in enumerate(samples):
         if not isinstance(sample, Mapping):
-            raise ValueError(
-                f"{repr(as_key(prefix)) if prefix else 'The sample'} is a dict in {describe_item(0)} and a "
-                f"{type(sample).__name__} in {describe_item(row)}. Give all samples the same structure."
-            )
+            raise ValueError(f"{as_key(prefix)!r} is a dict in {describe_item(0)} and not in {describe_item(row)}.")
         for name in (name for name in (*names, *sample) if (name in names) != (name in sample)):
             has, lacks = map(describe_item, (0, row) if name in names else (row, 0))
             raise ValueError(f"{as_key((*prefix, name))!r} is in {has} and not in {lacks}. Give all the same entries.")
@@ -136,17 +131,14 @@ def as_mapping(value: Any, row: int | None = None) -> Mapping:
     if not isinstance(value, dict) and dicts.is_collection(value):
         return {name: entry for name, entry in value.to_dict().items() if entry is not None}  # an unset field
     if not isinstance(value, Mapping):
-        raise TypeError(
-            f"Expected a dict, a TensorDict or a tensorclass, but {describe_item(row)} gives a "
-            f"{type(value).__name__}: {value!r:.60}. Return one from `get_x`, or use `SeqBlock` for a bare sequence."
-        )
+        raise TypeError(f"Expected a dict, but {describe_item(row)} is {value!r:.60}. For a sequence, use `SeqBlock`.")
     return value
 
 
 def origin_of(value: object) -> type:
     return value.origin if isinstance(value, dicts.DictItem) else type(value) if dicts.is_collection(value) else dict
 
-# %% ../../nbs/tfms/dicts.ipynb #2e909394
+# %% ../../nbs/tfms/dicts.ipynb #f639ba05
 class PadDict(Shaper):
     "The `before_batch` transform of a `DictBlock`. Pass one to a `BucketDL` whose plain dataset gives dicts."
 
@@ -221,9 +213,8 @@ class PadDict(Shaper):
                 if path in keys.pad:
                     rows = Rows.split(entries[path], lens[path])
                     check_padding(keys.pad[path], rows.dtype, repr(as_key(path)))
-                    rows.pad_into(
-                        batch := rows.new_batch([int(self.widths(max(lens[path])))]), keys.pad[path], self.side
-                    )
+                    batch = rows.new_batch([int(self.widths(max(lens[path])))])
+                    rows.pad_into(batch, keys.pad[path], self.side)
                     entries[path] = torch.as_tensor(batch)
         except (ValueError, TypeError, RuntimeError):
             keys.check(items)  # a missing key is the likelier cause
@@ -232,7 +223,7 @@ class PadDict(Shaper):
         item_lens = measured[0] if measured.count(measured[0]) == len(measured) else list(map(max, *measured))
         return DictBatch(entries, lens, keys, item_lens, int(self.widths(max(item_lens))), self.side, origin)
 
-# %% ../../nbs/tfms/dicts.ipynb #2c32c54b
+# %% ../../nbs/tfms/dicts.ipynb #1da93278
 def _holds(value: object, found: Callable[[object], bool]) -> bool:
     "Is `found` true of `value`, or of anything in its tuples, lists and dicts?"
     if isinstance(value, list | tuple):
@@ -274,9 +265,8 @@ def _collate(samples: list, pad: PadDict, has_collections: bool) -> Any:
     if isinstance(first, Mapping):
         if has_collections and not any(path[0] in sample for path in keys.ragged for sample in samples):
             # As in tensordict, the keys are then those of the TensorDicts, and the dict only holds things
-            return _like(
-                first, {name: _collate(one, pad, True) for name, one in _columns(samples).items()}, len(samples)
-            )
+            entries = {name: _collate(one, pad, True) for name, one in _columns(samples).items()}
+            return _like(first, entries, len(samples))
         return _with_types(first, pad.batch(samples, keys).to_dict(), len(samples))
     if isinstance(first, tuple) or (isinstance(first, list) and any(map(is_dict, first))):
         fields = [_collate(list(column), pad, has_collections) for column in columns_of(list(map(tuple, samples)))]
@@ -323,7 +313,7 @@ def collate(
     pad = construct(PadDict, pad_keys=pad_keys, nested_keys=nested_keys, mask_key=mask_key)
     return _collate(batch, pad, _holds(batch[0], dicts.is_collection))
 
-# %% ../../nbs/tfms/dicts.ipynb #cc4f7589
+# %% ../../nbs/tfms/dicts.ipynb #a150f306
 def _length(entry: object) -> int | None:
     "Of a list or an array."
     is_scalar = isinstance(entry, str | Mapping) or getattr(entry, "ndim", None) == 0
@@ -372,10 +362,7 @@ def _lens_and_side(batch: Mapping, samples: Sequence[Mapping]) -> tuple[dict[str
 
 def _as_dict_batch(batch: Mapping, samples: Sequence[Mapping]) -> DictBatch:
     if odd := [name for name, x in batch.items() if isinstance(x, Tensor) and x.shape[:1] != (len(samples),)]:
-        raise ValueError(
-            f"The collator gives {odd[0]!r} the shape {tuple(batch[odd[0]].shape)} for {len(samples)} items, and a "
-            "learner needs a row for each. Let it pad: the learner leaves the padding out."
-        )
+        raise ValueError(f"The collator must pad: a learner needs a row for each item, and {odd[0]!r} has not.")
     lens, side = _lens_and_side(batch, samples)
     entries: dict[KeyPath, Any] = {(name,): x for name, x in batch.items() if isinstance(x, Tensor | list)}
     item_lens, width = next(((found, batch[name].shape[1]) for name, found in lens.items()), ([1] * len(samples), 1))

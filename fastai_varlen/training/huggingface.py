@@ -49,7 +49,7 @@ from ..tfms.pad import PadTargets, ShapeFields
 # %% auto #0
 __all__ = ['TokenizerBlock', 'ModelLoss', 'generate']
 
-# %% ../../nbs/training/huggingface.ipynb #a9a39f28
+# %% ../../nbs/training/huggingface.ipynb #dc4331d8
 Item = dict[str, Tensor]  # The model's arguments for one item, without the batch axis
 
 
@@ -82,10 +82,7 @@ class ToTokens(SeqSource):
     def _parts(self, text: Any) -> tuple:
         parts = tuple(text) if isinstance(text, Iterable) and not isinstance(text, str | Mapping) else (text,)
         if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
-            raise TypeError(
-                f"`TokenizerBlock` takes a string or a pair of strings, and {describe_item()} is {text!r:.60}. Drop or "
-                "fill a missing text. For items that are tokenized already, use `DictBlock`."
-            )
+            raise TypeError(f"`TokenizerBlock` takes a string or a pair, and {describe_item()} is {text!r:.60}.")
         return parts
 
     def _tokenize(self, texts: Sequence[tuple]) -> list[dict]:
@@ -374,7 +371,7 @@ class ModelLoss(nn.Module):
     activation = property(lambda self: getcallable(self.like, "activation"))
     decodes = property(lambda self: getcallable(self.like, "decodes"))
 
-# %% ../../nbs/training/huggingface.ipynb #4b238959
+# %% ../../nbs/training/huggingface.ipynb #374e870c
 def _problem_type(model: Pretrained, labels: Tensor) -> str:
     "As transformers would choose it from the labels of one item."
     by_labels = f"{'multi' if labels.is_floating_point() or labels.numel() > 1 else 'single'}_label_classification"
@@ -398,13 +395,10 @@ def _read_output(output: Any) -> tuple[Tensor, Tensor | None]:
         get = output.get if isinstance(output, Mapping) else lambda name: getattr(output, name, None)
         logits, loss = get("logits"), get("loss")
     if not isinstance(logits, Tensor):
-        raise TypeError(
-            f"The model returns a {type(output).__name__}, and no `logits`. Load it with a head, as "
-            '`AutoModelForSequenceClassification` does, or wrap it in a module of yours and pass `form="kwargs"`.'
-        )
+        raise TypeError('The model returns no `logits`. Load it with a head, or wrap it and pass `form="kwargs"`.')
     return logits, loss
 
-# %% ../../nbs/training/huggingface.ipynb #db5e2078
+# %% ../../nbs/training/huggingface.ipynb #c5f45bec
 class _DenseGradient(torch.autograd.Function):
     forward = staticmethod(lambda ctx, weight: weight.view_as(weight))
     backward = staticmethod(lambda ctx, grad: grad.to_dense())
@@ -468,10 +462,8 @@ def _check_items(items: Sequence[Item], model: Pretrained, describe: Callable[[i
             raise ValueError(f"The model can make nothing of {describe(at)}, which has {n} steps. Leave it out.")
         y = item.get("labels") if model.tags_tokens or model.is_a(*_TAGGERS) else None
         if y is not None and _are_steps(y) and len(y) != n_out:
-            raise ValueError(
-                f"There are {n_out} {'tokens' if model.main == 'input_ids' else 'frames'} and {len(y)} labels in "
-                f"{describe(at)}. Give each a label, and {IGNORE_INDEX} to those that should not count."
-            )
+            found = f"{n_out} {'tokens' if model.main == 'input_ids' else 'frames'} and {len(y)} labels"
+            raise ValueError(f"There are {found} in {describe(at)}. Give each a label, or {IGNORE_INDEX} to skip it.")
 
 
 def _note_long_item(error: BaseException | None, items: Sequence[Item], model: Pretrained, describe: Callable) -> None:
@@ -556,7 +548,7 @@ def run_pretrained(learn: Any, xb: Any, yb: Any, forward: Any, pack: Any, call_c
     ordered = [outputs[at] for at in range(len(items))]
     return PackedTensor.from_items(ordered, dim=0) if ordered[0].ndim > 1 else torch.stack(ordered)
 
-# %% ../../nbs/training/huggingface.ipynb #fcaa17cc
+# %% ../../nbs/training/huggingface.ipynb #69612a1e
 def _way_out(encoder: Any, vocab: object) -> str:
     if isinstance(encoder, MultiCategorize | EncodedMultiCategorize):
         return f"Pass `MultiCategoryBlock(vocab={vocab!r:.200})`."
@@ -646,8 +638,7 @@ def setup_pretrained(learn: Learner) -> None:
     learn.speech, encoder = _speech(model, learn.dls, x), target_encoder(learn.dls)
     if yb and model.is_causal_lm and isinstance(learn.loss_func, ModelLoss):
         raise ValueError(
-            "A causal language model's own loss takes no target block. Join each prompt and its answer in one text, or "
-            f"use a `DictBlock` whose `labels` are {IGNORE_INDEX} over the prompt."
+            "A causal model's own loss takes no target block. Join each prompt and its answer in one text."
         )
     if model.has_decoder and isinstance(learn.loss_func, CTCLoss):  # what a block of transcripts proposes
         learn.loss_func = ModelLoss()

@@ -222,7 +222,7 @@ def test_step_targets_follow_their_input():
         (PadBatch(-1), [torch.ones(1, dtype=torch.uint8)], "does not fit"),
         (PadBatch(float("nan")), [t([1])], "does not fit"),
         (PadBatch(), [(t([1]), 0), (t([1]),)], "same fields"),
-        (PadBatch(), [("text", 0)], "gives a str"),
+        (PadBatch(), [("text", 0)], "item 0.*`fields=`"),
         (PadBatch(), [(t([1, 2]), TensorSteps(t([1])))], "2 steps and its target 1"),
         (PadBatch(max_len=1), [(t([1, 2]), TensorTranscript(t([1])))], "transcript"),
     ],
