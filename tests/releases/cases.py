@@ -85,11 +85,13 @@ def audio_learners():
 
 def collab_learners():
     def ranking(**kwargs):
-        return varlen.ranking_learner(varlen.RankingDataLoaders.from_df(clicks(), seed=0, bs=32, **kwargs), n_factors=4)
+        return varlen.ranking_learner(
+            varlen.RankingDataLoaders.from_df(clicks(), seed=0, bs=32, export_seen=True, **kwargs), n_factors=4
+        )
 
     train, valid, *_ = varlen.Interactions.from_df(clicks(), time_col="time").split("leave_one_out")
     histories = DataLoaders(varlen.HistoryDL(train, 16, shuffle=True, seed=0), varlen.HistoryDL(valid, 16))
-    next_item = varlen.HistoryDataLoaders.from_df(clicks(), time_col="time", seed=0, bs=8)
+    next_item = varlen.HistoryDataLoaders.from_df(clicks(), time_col="time", seed=0, bs=8, export_seen=True)
     return {
         **{f"next_{name}": varlen.ranking_learner(next_item, name, n_factors=4) for name in ("gru", "transformer")},
         "ranking": ranking(),
