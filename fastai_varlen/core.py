@@ -8,12 +8,10 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial, wraps
 from types import ModuleType
-from typing import Any, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, Protocol, cast, runtime_checkable
 
 import numpy as np
-from matplotlib.axes import Axes
 from numpy.typing import ArrayLike, NDArray
 
 from ._compat import upgrade_state
@@ -24,28 +22,19 @@ __all__ = ['size_limits']
 # %% ../nbs/core.ipynb #92977844
 Ints = NDArray[np.int64]
 
-# %% ../nbs/core.ipynb #1d88cdf3
-def require(
-    module: str,  # The package to import
-    extra: str,  # The extra of `fastai_varlen` that installs it
-) -> ModuleType:
-    "The imported `module`, or a `ModuleNotFoundError` that names the install command."
+# %% ../nbs/core.ipynb #4d595b3e
+def require(module: str, extra: str) -> ModuleType:
+    "The imported `module`, or a `ModuleNotFoundError` that names the `extra` which installs it."
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if error.name is None or not f"{module}.".startswith(f"{error.name}."):
             raise  # the package is there, and one of its own imports failed
-        raise ModuleNotFoundError(
-            f'This needs {error.name}, which is not installed. Run `pip install ".[{extra}]"` in a checkout of '
-            "fastai_varlen.",
-            name=error.name,
-        ) from None
+        fix = f'Run `pip install ".[{extra}]"` in a checkout of fastai_varlen.'
+        raise ModuleNotFoundError(f"This needs {error.name}, which is not installed. {fix}", name=error.name) from None
 
-# %% ../nbs/core.ipynb #cf91039e
-def as_lens(
-    lens: ArrayLike,  # A list, array, tensor or Series, with one length per item
-    name: str = "lens",  # What an error calls it
-) -> Ints:
+# %% ../nbs/core.ipynb #26c1c092
+def as_lens(lens: ArrayLike, name: str = "lens") -> Ints:
     "`lens` as a 1-D array of integers, or an error that names the first bad item."
     fix = "Give one whole number of steps, 0 or more, for each item."
     try:
@@ -104,15 +93,12 @@ class SizeLimits:
 # %% ../nbs/core.ipynb #4200fe91
 size_limits = SizeLimits()
 
-# %% ../nbs/core.ipynb #bf364af5
-LensT = TypeVar("LensT")  # An array for a transform, and a tensor for a layer
-
-# %% ../nbs/core.ipynb #3022a2f8
+# %% ../nbs/core.ipynb #f7cc25e0
 @runtime_checkable
-class ChangesLens(Protocol[LensT]):
+class ChangesLens(Protocol):
     "A transform or a layer whose result has another length than its input."
 
-    def out_lens(self, lens: LensT) -> LensT:
+    def out_lens(self, lens: Any) -> Any:
         "The length of the result for each of `lens`; for a random transform, the longest that it can be."
 
 # %% ../nbs/core.ipynb #aa628216
@@ -125,37 +111,6 @@ class NeedsLens:
 def needs_lens(tfm: object) -> bool:
     "Does `tfm` declare the attribute of `NeedsLens`? Loaders ask for each batch, and `isinstance` would be slower."
     return getattr(tfm, "needs_lens", False)
-
-# %% ../nbs/core.ipynb #d1c7860a
-@runtime_checkable
-class DrawsItself(Protocol):
-    "A decoded value that plots draw, and do not print in the title, if `draws_itself` is true."
-
-    @property
-    def draws_itself(self) -> bool: ...
-
-    def show(self, ctx: Axes) -> Axes | None: ...
-
-# %% ../nbs/core.ipynb #cc6aeb41
-Method = TypeVar("Method", bound=Callable)
-
-
-class _Renamed:
-    def __init__(self, old: str, method: Callable):
-        self.old, self.method = old, method
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        @wraps(self.method)
-        def by_old_name(instance: object, *args: object, **kwargs: object) -> object:
-            return getattr(instance, self.old)(*args, **kwargs)
-
-        setattr(owner, self.old, self.method)
-        setattr(owner, name, by_old_name)
-
-# %% ../nbs/core.ipynb #81e71335
-def formerly(old: str) -> Callable[[Method], Method]:
-    "Mark a method that was released as `old`. Callers and subclasses can use either name."
-    return cast(Callable, partial(_Renamed, old))
 
 # %% ../nbs/core.ipynb #c7ed6b45
 PICKLE_FORMAT = 3
