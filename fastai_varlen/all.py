@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #f7402d8f
+# %% ../nbs/all.ipynb #de600a18
 from .audio.blocks import *
 from .audio.data import *
 from .audio.models import *
@@ -20,7 +20,6 @@ from .collab.loaders import *
 from .collab.models import *
 from .core import *
 from .datablock.blocks import *
-from .datablock.dicts import *
 from .datablock.factories import *
 from .datablock.splits import *
 from .datablock.targets import *

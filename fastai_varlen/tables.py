@@ -356,7 +356,7 @@ def time_values(times: pd.Series) -> NDArray[np.number]:
     "What `read_times` gave, as numbers with the same order and spacing."
     return times.array.asi8 if times.dtype.kind in "mM" else times.to_numpy()
 
-# %% ../nbs/tables.ipynb #fd584df5
+# %% ../nbs/tables.ipynb #892d8c3d
 def read_ids(column: pd.Series) -> pd.Series:
     "The column, with the integers back that a gap turned into floats. Floats too large to be exact are refused."
     if column.dtype.kind != "f":
@@ -390,11 +390,9 @@ def stripped(column: pd.Series) -> pd.Series:
     "The column without spaces around its texts. A blank cell is missing."
     codes, cells = pd.factorize(column[:0] if column.dtype.kind in "biufmM" else column)
     values = [(cell.strip() or None) if isinstance(cell, str) else cell for cell in cells.tolist()]
-    return (
-        column
-        if values == cells.tolist()
-        else pd.Series(boxed([*values, None])[codes], column.index, object, column.name)
-    )
+    if values == cells.tolist():
+        return column
+    return pd.Series(boxed([*values, None])[codes], column.index, object, column.name)
 
 
 def read_names(column: pd.Series, what: str = "ids") -> pd.Series:

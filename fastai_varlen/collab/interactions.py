@@ -283,7 +283,7 @@ def _parts_in_turn(counts: Ints, valid_pct: float, test_pct: float, just_one: bo
         sizes[:, 0] -= sizes[:, part]
     return np.repeat(np.tile(np.arange(3, dtype=np.int8), len(counts)), sizes.ravel())
 
-# %% ../../nbs/collab/interactions.ipynb #bbfbceeb
+# %% ../../nbs/collab/interactions.ipynb #9b26ef80
 @dataclass(eq=False, repr=False)
 class Interactions:
     "(user, item) pairs, grouped by user. Make them with `from_df`."
@@ -326,11 +326,8 @@ class Interactions:
             codes = item_ids.encode(used.values, "Add it to `items`.").astype(np.int32)[codes]
         given = (user_features, user_ids), (item_features, item_ids)
         features = [None if table is None else FeatureTable.from_df(table, ids) for table, ids in given]
-        times = (
-            []
-            if time_col is None
-            else [tables.time_values(tables.read_times(find_column(df, time_col, "time_col"), True))]
-        )
+        time_columns = [] if time_col is None else [find_column(df, time_col, "time_col")]
+        times = [tables.time_values(tables.read_times(column, True)) for column in time_columns]
         order = np.lexsort([*times, users]).astype(np.min_scalar_type(len(blank)))
         rows = np.flatnonzero(~blank).astype(order.dtype)[order] if blank.any() else order
         catalog, starts = Catalog(user_ids, item_ids, *features), run_starts(np.bincount(users))

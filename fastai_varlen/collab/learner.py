@@ -543,7 +543,7 @@ class RankingLearner(Learner):
         scores = masked_scores(self.model, batch := rows.batch_of(idxs), rows, idxs)
         return rows.show_results(batch, scores, max_n, **kwargs)
 
-# %% ../../nbs/collab/learner.ipynb #4e61b00f
+# %% ../../nbs/collab/learner.ipynb #a4019002
 _NEXT_ITEM_MODELS = {
     "transformer": models.NextItemTransformer,
     "attention": models.NextItemTransformer,
@@ -572,11 +572,8 @@ def _built_in(dls: RankingDataLoaders, name: str | None, config: dict[str, Any])
 def _defaults(dls: RankingDataLoaders, model: nn.Module, loss_func: Any) -> dict[str, Any]:
     if not isinstance(dls, HistoryDataLoaders):
         loss = BPRLoss() if dls.train.mode == "pairwise" else RankingBCELoss()
-        return {
-            "loss_func": loss,
-            "metrics": [models.RecallAtK(), NDCGAtK()],
-            "wd": min(8 / (len(dls.train) or 1), 0.2),
-        }
+        wd = min(8 / (len(dls.train) or 1), 0.2)
+        return {"loss_func": loss, "metrics": [models.RecallAtK(), NDCGAtK()], "wd": wd}
     if "lens" not in asked_for(model):
         raise TypeError(f"A next-item model needs `forward(history, items, lens)`, which {type(model).__name__} lacks.")
     if isinstance(loss_func, BaseLoss | nn.CrossEntropyLoss | BPRLoss | RankingBCELoss):

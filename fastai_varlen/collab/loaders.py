@@ -513,7 +513,7 @@ class HistoryWindows:
     def __getitem__(self, idx: int) -> list[Hashable]:
         return self.catalog.items.decode(self.data.item_codes[self.places(np.array([idx]))])
 
-# %% ../../nbs/collab/loaders.ipynb #73e79f19
+# %% ../../nbs/collab/loaders.ipynb #bfbc5490
 class NextItemDL(InteractionDL):
     "Windows of histories, with the next item as the target of each step."
 
@@ -579,11 +579,8 @@ class NextItemDL(InteractionDL):
         if self.data.repeats:
             offsets[np.isin(np.arange(len(idxs))[:, None] * n_items + negatives, pairs)] = -np.inf
         items, offsets = np.hstack([own.clip(0), negatives]), np.hstack([np.where(own < 0, -np.inf, 0), offsets])
-        return (
-            torch.from_numpy(items),
-            places - interactions.run_starts(counts)[rows],
-            torch.from_numpy(offsets).float(),
-        )
+        places = places - interactions.run_starts(counts)[rows]
+        return torch.from_numpy(items), places, torch.from_numpy(offsets).float()
 
     def decode(self, b: Batch) -> Batch:
         return super().decode(b[:3])  # the fields that both layouts have

@@ -262,7 +262,7 @@ def _takes_packed(body: nn.Module) -> bool:
     "Is it made of our layers? Any other gets a rectangle, whose padding a causal body never reads."
     return all(map(_takes_packed, body)) if isinstance(body, MaskedSequential) else getattr(body, "takes_packed", False)
 
-# %% ../../nbs/collab/models.ipynb #54d55e87
+# %% ../../nbs/collab/models.ipynb #8a196a7c
 class NextItemModel(nn.Module):
     "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
@@ -286,11 +286,8 @@ class NextItemModel(nn.Module):
         lens = torch.full([len(history)], history.shape[1]) if lens is None else torch.as_tensor(on_host(lens))
         if lens.min() < 1:
             raise ValueError(f"History {int(lens.argmin())} of the batch is empty. Give it an item.")
-        codes, items, table = (
-            PackedTensor.from_padded(plain(history), lens).steps(),
-            plain(items),
-            self.items.own.weight,
-        )
+        codes = PackedTensor.from_padded(plain(history), lens).steps()
+        items, table = plain(items), self.items.own.weight
         # One look-up, since the gradient of each is as large as the table
         steps, candidates = self.items.of(torch.cat([codes, items.flatten()])).split([len(codes), items.numel()])
         x = PackedTensor.from_steps(self.stem(steps), lens)

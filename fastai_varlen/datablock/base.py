@@ -30,7 +30,7 @@ from ..loaders.planned import check_arguments, loader_argument_names
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/base.ipynb #404dbafa
+# %% ../../nbs/datablock/base.ipynb #4584b180
 Method = TypeVar("Method", bound=Callable)
 
 
@@ -40,10 +40,8 @@ def argument_names(taker: Callable) -> set[str]:
         names = loader_argument_names(taker) - {"dataset"} | argument_names(Datasets.dataloaders)
         return names | {f"val_{name}" for name in names}
     parameters = inspect.signature(taker).parameters.values()
-    return {one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)} - {
-        "self",
-        "cls",
-    }
+    named = {one.name for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)}
+    return named - {"self", "cls"}
 
 
 def pop_arguments(kwargs: dict[str, Any], taker: Callable) -> dict[str, Any]:

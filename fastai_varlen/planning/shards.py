@@ -30,19 +30,18 @@ def deal_batches(
     steps = np.concatenate([order, np.full(-len(order) % n_ranks, -1)]).reshape(-1, n_ranks)
     return steps[steps[:, 0].argsort()]
 
-# %% ../../nbs/planning/shards.ipynb #2fd9b201
+# %% ../../nbs/planning/shards.ipynb #6dc1cfb3
 @dataclass
 class Shard:
     "One process's part in one pass of a `PlannedDL`, which holds it as `shard`."
 
     table: Ints  # From `deal_batches`
     rank: int
-    step: int = 0  # The step at hand, counted from the start of the epoch
+    step: int = 0  # The current step, counted from the start of the epoch
     skipped: bool = False  # Did the transforms skip every item of this step's batch?
     counting: list[int] = field(default_factory=list)  # The ranks whose batch counts in this step
     sent: dict[str, list[Any]] = field(default_factory=dict)  # What metrics have fetched from them
     n_ranks = property(lambda self: self.table.shape[1])
-    n_repeats = property(lambda self: int((self.table < 0).sum()), doc="The batches that only even out the steps.")
 
     def begin(self, step: int, skipped: bool = False) -> None:
         self.step, self.skipped, self.counting, self.sent = step, skipped, self.ranks_with_batch(step), {}
@@ -58,5 +57,5 @@ class Shard:
 
     @property
     def counts(self) -> bool:
-        "Is the batch at hand this process's own, rather than a repeat that must have no effect?"
+        "Is the current batch this process's own, rather than a repeat that must have no effect?"
         return bool(self.table[self.step, self.rank] >= 0) and not self.skipped

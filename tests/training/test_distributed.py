@@ -287,7 +287,7 @@ def test_dealing(n_ranks):
     for n in range(30):
         costs = rng.integers(1, 20, n)
         table = deal_batches(costs, n_ranks)
-        assert sorted(table[table >= 0]) == list(range(n)) and Shard(table, 0).n_repeats == -n % n_ranks
+        assert sorted(table[table >= 0]) == list(range(n)) and (table < 0).sum() == -n % n_ranks
         by_step = sorted(sorted(costs[step[step >= 0]]) for step in table)
         assert sum(map(max, by_step)) == np.sort(costs)[::-1][::n_ranks].sum()  # the least possible
         assert all((Shard(table, rank).turns >= 0).all() for rank in range(n_ranks))
