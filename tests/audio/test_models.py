@@ -16,6 +16,7 @@ from fastai_varlen.all import (
     AudioDataLoaders,
     ClassMeanAP,
     MacroRocAuc,
+    MelSpec,
     RepeatPad,
     SeqNormalize,
     WindowDataLoaders,
@@ -180,3 +181,14 @@ def test_the_waveform_model_refuses_a_transform_that_it_cannot_hold():
 
     with pytest.raises(TypeError, match="louder"):
         waveform_model(Learner(load("windows", batch_tfms=louder), nn.Linear(1, 1)))
+
+
+def test_weights_of_the_earlier_default_load_unless_the_spectrogram_has_changed():
+    saved = quiet(seq_learner(load("windows"), "cnn"))
+    saved.fit(1)
+    saved.save("cnn")
+    torch.testing.assert_close(
+        quiet(seq_learner(load("windows"))).load("cnn", weights_only=False).get_preds(), saved.get_preds()
+    )
+    with pytest.raises(ValueError, match="n_fft"):
+        seq_learner(load("windows", spec=MelSpec(32_000))).load("cnn", weights_only=False)
