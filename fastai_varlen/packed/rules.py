@@ -721,7 +721,7 @@ def _instance_norm(func: Callable, x: Packed, running_mean: Any, running_var: An
             running.lerp_(each.mean(0).to(running), momentum)
     return F.group_norm(x, x.shape[1], **rest)
 
-# %% ../../nbs/packed/rules.ipynb #631e50f3
+# %% ../../nbs/packed/rules.ipynb #06c9ecb1
 _CUDNN_STEPS = 65_535
 
 
@@ -763,6 +763,15 @@ class _GRU(Function):
         return for_inputs, grads[0], for_gates.T @ before, for_gates.sum(0), None
 
 
+def by_step(places: Layout, slots: Ints, backwards: bool = False) -> tuple[Move, Ints]:
+    "The move into a `PackedSequence` of the items, padded to `slots`, and the number of items at each of its steps."
+    lens = places.lens[order := np.argsort(-slots, kind="stable")]
+    sizes = len(lens) - np.bincount(slots).cumsum()[:-1]
+    steps = -ranges(1 - lens, lens) if backwards else ranges(0 * lens, lens)
+    cells = (sizes.cumsum() - sizes)[steps] + np.arange(len(lens)).repeat(lens)
+    return Move(ranges(places.starts[order], lens), cells, places.size, int(slots.sum())), sizes
+
+
 def _one_direction(func: Callable, weights: Sequence, biases: bool, data: Tensor, state: Any, sizes: Ints) -> tuple:
     "The outputs and last states of one layer in one direction. `sizes` has the number of items at each step."
     if func is torch.gru and data.is_cpu and not torch.is_autocast_enabled("cpu"):
@@ -789,27 +798,25 @@ def _recurrent(func: Callable, x: Any, hx: Any, weights: Sequence[Tensor], *sett
     places, order, ways = x.places, np.argsort(-x.places.lens, kind="stable"), 1 + bidirectional
     if not places.n_real:
         return x._like(x.row.new_zeros(*x.row.shape[:2], state[0].shape[2] * ways)), *state
-    lens, (there, back) = places.lens[order], to_device(x.device, order, order.argsort())
-    sizes, items = len(lens) - np.bincount(lens).cumsum()[:-1], np.repeat(np.arange(len(lens)), lens)
-    firsts, steps = sizes.cumsum() - sizes, ranges(0 * lens, lens)
-    move = Move(ranges(places.starts[order], lens), cells := firsts[steps] + items, places.size, places.n_real)
-    data, state = move(x.row.squeeze(x.batch_dim), 0), [one.index_select(1, there) for one in state]
-    if x.device.type == "cuda" and lens[-1] and lens[0] <= _CUDNN_STEPS:
-        hx = state if func is torch.lstm else state[0]
-        data, *state = func(data, torch.from_numpy(sizes), hx, weights, *settings[:5])
+    (there, back), row = to_device(x.device, order, order.argsort()), x.row.squeeze(x.batch_dim)
+    state = [one.index_select(1, there) for one in state]
+    if x.device.type == "cuda" and places.lens.all() and places.lens.max() <= _CUDNN_STEPS:
+        (move, sizes), hx = by_step(places, places.lens), state if func is torch.lstm else state[0]
+        out, *state = func(move(row, 0), torch.from_numpy(sizes), hx, weights, *settings[:5])
+        row = move(out, 0, back=True)
     else:
-        turns = lambda data, _: data, Move(cells, firsts[lens[items] - 1 - steps] + items, len(cells), len(cells))
+        plans = [by_step(places, places.lens, backwards) for backwards in (False, True)[:ways]]
         each, last = len(weights) // n_layers // ways, []
         for layer in range(n_layers):
-            data, outs = F.dropout(data, dropout, train and layer > 0), []
-            for at, turn in enumerate(turns[:ways], layer * ways):
+            row, outs = F.dropout(row, dropout, train and layer > 0), []
+            for at, (move, sizes) in enumerate(plans, layer * ways):
                 own, first = weights[at * each : (at + 1) * each], [one[at : at + 1] for one in state]
-                out, ends = _one_direction(func, own, biases, turn(data, 0), first, sizes)
-                outs.append(turn(out, 0))
+                out, ends = _one_direction(func, own, biases, move(row, 0), first, sizes)
+                outs.append(move(out, 0, back=True))
                 last.append(ends)
-            data = torch.cat(outs, 1)
+            row = torch.cat(outs, 1)
         state = [torch.cat(parts) for parts in zip(*last)]
-    return x._like(move(data, 0, back=True).unsqueeze(x.batch_dim)), *(one.index_select(1, back) for one in state)
+    return x._like(row.unsqueeze(x.batch_dim)), *(one.index_select(1, back) for one in state)
 
 # %% ../../nbs/packed/rules.ipynb #81b969ec
 ACCELERATOR_FACTOR = 32  # How many more steps an accelerator does in the time that a call takes: an estimate
