@@ -202,7 +202,7 @@ def _features_by_torch(kernels: RocketKernels, items: Sequence[NDArray]) -> Tens
         rows.update(zip(group, kernels(torch.from_numpy(x).to(device), torch.from_numpy(lens[group]).to(device))))
     return torch.stack([rows[at] for at in range(len(items))]).cpu()
 
-# %% ../../nbs/nn/rocket.ipynb #e5ce81f7
+# %% ../../nbs/nn/rocket.ipynb #379b4f30
 class ScaleFeatures(Part, kind="feature scale"):
     "Standardises features, and adds the constant `side_gain` for an intercept."
 
@@ -239,8 +239,7 @@ class RocketLayer(Part, kind="rocket"):
             if torch.compiler.is_compiling() or torch.jit.is_tracing() or not len(x):
                 return self.whiten(kernels(x, real_lens(x, lens)))
             x = PackedTensor.from_padded(x, on_host(real_lens(x, lens)))
-        values, ends = x.steps().detach().float().cpu().contiguous().numpy(), x.lens.cumsum(0).tolist()
-        items = [values[start:end] for start, end in zip([0, *ends], ends)]
+        items = np.split(x.steps().detach().float().cpu().contiguous().numpy(), x.places.lens.cumsum()[:-1])
         keys = [hashlib.blake2b(item.ravel().data, digest_size=16).digest() for item in items]
         if new := {key: item for key, item in zip(keys, items) if key not in cache}:
             compute = _features_by_numpy if kernels.is_rounded and kernels.gains.is_cpu else _features_by_torch

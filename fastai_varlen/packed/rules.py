@@ -163,23 +163,11 @@ def _elementwise(func: Callable, *args: Any, **kwargs: Any) -> Any:
 def _expand_as(func: Callable, x: Tensor, other: Tensor) -> Any:
     return x * torch.ones_like(other, dtype=x.dtype)
 
-# %% ../../nbs/packed/rules.ipynb #71d2de83
-@_rule("permute")
-def _permute(func: Callable, x: Packed, *dims: Any) -> Packed:
-    row, order = x.row.permute(*dims), [dim % x.ndim for dim in _listed(dims)]
-    return Packed(row, x.places, order.index(x.batch_dim), order.index(x.time_dim))
-
-
-@_rule("transpose swapaxes swapdims mT")
-def _transpose(func: Callable, x: Packed, dim0: int = -2, dim1: int = -1) -> Packed:
-    order = list(range(x.ndim))
-    order[dim0], order[dim1] = order[dim1], order[dim0]
-    return _permute(func, x, order)
-
-
-@_rule("movedim moveaxis")
-def _movedim(func: Callable, x: Packed, source: Any, destination: Any) -> Packed:
-    return _permute(func, x, torch.empty(tuple(range(x.ndim))).movedim(source, destination).shape)
+# %% ../../nbs/packed/rules.ipynb #e5463889
+@_rule("permute transpose swapaxes swapdims mT movedim moveaxis")
+def _permute(func: Callable, x: Packed, *args: Any, **kwargs: Any) -> Packed:
+    order = func(torch.empty(tuple(range(x.ndim))), *args, **kwargs).shape  # each size names its axis
+    return Packed(x.row.permute(order), x.places, order.index(x.batch_dim), order.index(x.time_dim))
 
 
 def _without(x: Packed, out: Any, dims: Sequence[int]) -> Any:
@@ -410,7 +398,7 @@ def _softmax(func: Callable, x: Packed, dim: Any = None, *, _stacklevel: int = 3
     total = (weights := shifted.exp()).sum(dim, True).clamp(min=0.5)  # only an empty item has less than 1
     return (shifted - total.log() if "log" in func.__name__ else weights / total).to(dtype or x.dtype)
 
-# %% ../../nbs/packed/rules.ipynb #4aa94041
+# %% ../../nbs/packed/rules.ipynb #2558588a
 def _is_image(x: Any, func: Callable, *others: object) -> bool:
     "Is `x` packed as `(bs, channels, ...)`, with time among the axes that `func` slides along?"
     return _only_packed(x, *others) and x.ndim == 3 + ("2d" in func.__name__) and x.batch_dim == 0 and x.time_dim > 1
@@ -454,13 +442,14 @@ def _laid_out(x: Packed, places: Layout, run: Callable, lens: Ints, starts: Ints
     return x._like(_guarded(out, places, x.time_dim), places)
 
 
-def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: bool = False, gaps: float = 0) -> Any:
+def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: bool = False, gaps: float = 0,
+           align: int = 1) -> Any:  # fmt: skip
     "The result of `run`, which slides a window of `span` steps along the time axis, with `ends` of padding."
     old, (before, after) = x.places, ends
 
     def plan() -> tuple[Layout | None, Ints, Ints]:
         if stride == 1 and before + after == span - 1 and old.size:  # the usual case, which keeps the lengths
-            places = None if old.room.min() >= max(ends) else old.spaced(max(ends))
+            places = None if old.room.min() >= max(ends) else old.spaced(max(ends), align)
             return places, old.lens, (places or old).starts
         lens = (old.lens + (before + after - span + (stride - 1) * ceil)) // stride + 1
         lens -= ceil and (lens - 1) * stride >= old.lens + before
@@ -469,13 +458,13 @@ def _slide(x: Packed, run: Callable, span: int, stride: int, ends: tuple, ceil: 
         needed = np.maximum(lens * stride + max(span - before - stride, 0) - old.lens, before)
         needed[-1] = max(needed[-1], span - before - after - old.lens[-1])
         fits = (old.room >= needed).all() and not (old.starts % stride).any()
-        places = None if fits else old.spaced(max(int(needed.max()), 1), stride)
+        places = None if fits else old.spaced(max(int(needed.max()), 1), math.lcm(stride, align))
         return places, lens, (places or old).starts // stride
 
-    places, lens, starts = old.once((span, stride, ends, ceil), plan)
+    places, lens, starts = old.once((span, stride, ends, ceil, align), plan)
     return _laid_out(x, places or old, run, lens, starts, gaps)
 
-# %% ../../nbs/packed/rules.ipynb #258b69a0
+# %% ../../nbs/packed/rules.ipynb #7e26687f
 _FEW_CHANNELS = 12  # With fewer, copying the windows for one product beats a product for each tap
 
 
@@ -557,10 +546,10 @@ def _conv(func: Callable, x: Any, weight: Tensor, bias: Any = None, stride: Any 
     elif x.ndim == 3 and strides[1] == 1 and not _is_narrow(x.places.lens, ends[1][0]):
         return _conv_without_gaps(x, weight, bias, skips[1], ends[1])
     else:
-        run = partial(
-            _as_image, partial(_by_products, _kernel(x, weight), bias, strides, skips, spans, ends), x.time_dim
-        )
-    return _slide(x, run, spans[1], strides[1], ends[1])
+        products = partial(_by_products, _kernel(x, weight), bias, strides, skips, spans, ends)
+        run = partial(_as_image, products, x.time_dim)
+    is_cheap = x.places.n_real >= 100 * len(x.places.lens) or x.places.n_real * len(weight) < tensor.SMALL
+    return _slide(x, run, spans[1], strides[1], ends[1], align=4 if is_cheap else 1)
 
 
 @_rule(F.conv_transpose1d, F.conv_transpose2d)

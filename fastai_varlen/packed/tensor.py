@@ -120,7 +120,7 @@ class Shape(tuple):
     def numel(self) -> Any:
         return math.prod(self)
 
-# %% ../../nbs/packed/tensor.ipynb #013fc553
+# %% ../../nbs/packed/tensor.ipynb #5aaadb42
 SMALL = 20_000  # For a row of fewer values, the fewest calls are the fastest way
 
 
@@ -161,8 +161,7 @@ def take(row: Tensor, axis: int, index: Tensor) -> Tensor:
     "`index_select` that keeps the order of the axes in memory."
     if row.is_contiguous() or row.numel() < SMALL:
         return row.index_select(axis, index)
-    order = memory_order(row)
-    taken = row.permute(order).index_select(order.index(axis), index)
+    taken = row.permute(order := memory_order(row)).index_select(order.index(axis), index)
     return taken.permute([order.index(at) for at in range(len(order))])
 
 # %% ../../nbs/packed/tensor.ipynb #9efbfe49
@@ -574,7 +573,7 @@ def check_fit(x: Tensor, lens: Ints, dim: int) -> None:
             f"{tuple(x.shape)} with `dim={dim}`. For `(bs, time, features)`, pass `dim=0`."
         )
 
-# %% ../../nbs/packed/tensor.ipynb #8da63d62
+# %% ../../nbs/packed/tensor.ipynb #621d19f9
 BROADCASTING: set[Callable] = set()  # Their operands' axes are matched from the right
 # These would run on each item without an error, and not do what they do on a batch
 _NOT_BY_ITEM = {"batch_norm", "native_batch_norm", "masked_scatter", "put", "take", "as_strided", "forward"}
@@ -595,13 +594,6 @@ def map_arguments(change: Callable, value: Any) -> Any:
 def leaves_of(value: Any) -> list:
     map_arguments((found := list[Any]()).append, value)
     return found
-
-
-def _batch_axis(func: Callable, operand: Tensor, lead: Any) -> int | None:
-    "The axis of `operand` that broadcasting matches with the batch axis of `lead`."
-    axis = lead.batch_dim - lead.ndim + operand.ndim
-    fits = func in BROADCASTING and axis >= 0 and (operand.shape[axis] == lead.shape[lead.batch_dim]) is True
-    return axis if fits else None
 
 
 def _joined(name: str, bs: int, probe: Any, *parts: Any) -> Any:
@@ -659,9 +651,10 @@ def each_item(func: Callable, args: tuple, kwargs: dict, call: Callable | None =
     try:
         copies, probe = (3 if bs == 2 else 2) * bool(axes), None
         if axes:
-            lead = tensors[next(iter(axes))]
+            lead: Any = tensors[next(iter(axes))]
             for key, one in others.items():
-                if (axis := _batch_axis(func, one, lead)) is not None:
+                axis = lead.batch_dim - lead.ndim + one.ndim  # the one that broadcasting matches with the batch axis
+                if func in BROADCASTING and axis >= 0 and (one.shape[axis] == lead.shape[lead.batch_dim]) is True:
                     split(key, axis)
             probe = run(0, copies)
         results = [run(at) for at in range(bs)]

@@ -195,6 +195,19 @@ def test_batch_norm_trains_on_a_single_step():
     )
 
 
+@pytest.mark.parametrize("kind, config", [(SeqRNN, {"n_hidden": 3, "n_layers": 2}), (SeqCNN, {"stride": 2})])
+def test_long_items_of_very_different_lengths_get_their_own_outputs_and_gradients(kind, config):
+    torch.manual_seed(0)
+    model = kind(CHANNELS, 2, per_step=True, **config).double().eval()
+    items = [torch.randn(CHANNELS, n, dtype=torch.float64) for n in (3, 150, 0, 701, 1, 143, 690, 10, 7, 149, 2)]
+    together = model(PackedTensor.from_items(items)).steps()
+    alone = torch.cat([model(item[None])[0] for item in items])
+    torch.testing.assert_close(together, alone)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(y.square().sum(), [*model.parameters()]) for y in (together, alone))
+    )
+
+
 @pytest.mark.parametrize("cell", [nn.RNN, nn.GRU, nn.LSTM])
 def test_rnn_equals_a_packed_bidirectional_one(cell):
     ours = MaskedRNN(CHANNELS, 3, cell=cell.__name__.lower(), n_layers=2)
