@@ -71,7 +71,7 @@ def learner(xs: Sequence, ys: Sequence, **kwargs: object) -> Learner:
 def cnn(xs: Sequence, ys: Sequence) -> Table:
     ours = {"Packed, the default": learner(xs, ys), "Bucketed, `pack=False`": learner(xs, ys, pack=False)}
     items = [
-        (torch.as_tensor(x).as_subclass(Tensor)[0].T.contiguous(), int(y))
+        (torch.as_tensor(x).as_subclass(Tensor).T.contiguous(), int(y))
         for x, y in ours["Packed, the default"].dls.train_ds
     ]
     sorted_dl = SortedDL(items, res=[len(x) for x, _ in items], bs=BS, shuffle=True, drop_last=True, num_workers=0)
