@@ -120,7 +120,7 @@ class Shape(tuple):
     def numel(self) -> Any:
         return math.prod(self)
 
-# %% ../../nbs/packed/tensor.ipynb #5aaadb42
+# %% ../../nbs/packed/tensor.ipynb #f27efccb
 SMALL = 20_000  # For a row of fewer values, the fewest calls are the fastest way
 
 
@@ -159,8 +159,9 @@ def fill(row: Tensor, axis: int, index: Tensor, value: float) -> Tensor:
 
 def take(row: Tensor, axis: int, index: Tensor) -> Tensor:
     "`index_select` that keeps the order of the axes in memory."
-    if row.is_contiguous() or row.numel() < SMALL:
-        return row.index_select(axis, index)
+    if row.numel() < SMALL:
+        is_last = axis == row.ndim - 1  # where `index_select` makes a call for each index
+        return row.gather(axis, index.expand(*row.shape[:-1], -1)) if is_last else row.index_select(axis, index)
     taken = row.permute(order := memory_order(row)).index_select(order.index(axis), index)
     return taken.permute([order.index(at) for at in range(len(order))])
 
@@ -214,7 +215,7 @@ class Move:
             return self._copy(back, row, axis)
         return linear_map(row, axis, lambda *at: self._copy(back, *at), lambda *at: self._copy(not back, *at))
 
-# %% ../../nbs/packed/tensor.ipynb #ed37024d
+# %% ../../nbs/packed/tensor.ipynb #8b508d55
 Indices = namedtuple("Indices", "places items starts offsets lens")
 _SUMMED_AT_ONCE = 1024  # Longer items are summed in two stages, to keep their rounding error small
 
@@ -231,8 +232,7 @@ class Layout:
     @classmethod
     def of(cls, lens: Ints) -> Layout:
         "The layout of a new batch, with no gaps."
-        ends = lens.cumsum()
-        return cls(lens, ends - lens, int(ends[-1]), WeakValueDictionary())
+        return cls(lens, lens.cumsum() - lens, int(lens.sum()), WeakValueDictionary())
 
     def __reduce__(self) -> tuple:
         return Layout.of, (self.lens,)  # a pickled row has no gaps
@@ -293,7 +293,7 @@ class Layout:
 
     def spread(self, values: Tensor, axis: int) -> Tensor:
         "Each item's value at all of its places: the transpose of `sums`."
-        return take(values, axis, self.on(values.device).items)
+        return values.movedim(axis, 0).contiguous().index_select(0, self.on(values.device).items).movedim(0, axis)
 
 # %% ../../nbs/packed/tensor.ipynb #37088b59
 @dataclass
