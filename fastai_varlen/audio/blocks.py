@@ -45,7 +45,7 @@ from ..tfms.pad import PadBatch, RepeatPad, ShapeFields, Shaper
 # %% auto #0
 __all__ = ['AudioBlock', 'WindowCache', 'WindowDL', 'WindowBlock']
 
-# %% ../../nbs/audio/blocks.ipynb #c7cddb1a
+# %% ../../nbs/audio/blocks.ipynb #d30f624b
 @dataclass(frozen=True)
 class Clip(os.PathLike):
     "Part of a recording, where a path is expected."
@@ -100,7 +100,7 @@ class AudioSource(Versioned, SeqSource):
 
     def with_axes(self, item: Tensor) -> Tensor:
         vars(item).update(inspected=self.inspected, sr=self.sr, secs=self.grid and self.grid.secs)
-        item.spec = self.spec or getattr(item, "spec", None)
+        vars(item).update(spec=self.spec or getattr(item, "spec", None))
         return item
 
     def between(self, item_tfms: Iterable[Transform], batch_tfms: Iterable[Transform]) -> tuple[Transform, ...]:
@@ -114,7 +114,7 @@ class AudioSource(Versioned, SeqSource):
         return plain_source
 
     def second_stage(self, x: Tensor, tfms: Sequence[Transform], split_idx: int | None) -> Tensor:
-        x.sr = self.sr
+        vars(x).update(sr=self.sr)
         x = compose_tfms(x, tfms, split_idx=split_idx)
         return x if self.spec is None else self.spec(x[0] if x.ndim > 1 and self.grid is None else x)
 
@@ -321,7 +321,7 @@ class WindowIndex:
         moved = earliest + (shifts * (latest - earliest + 1)).astype(np.int64)
         return moved, np.minimum(self.frames[idxs] + (starts - moved).clip(0), width)
 
-# %% ../../nbs/audio/blocks.ipynb #749a29d8
+# %% ../../nbs/audio/blocks.ipynb #5ae15ae2
 _CHUNK = 2**14  # Samples in a row of cached audio
 Loaded = tuple[Samples, int]  # A whole window, and how many of its samples came from the recording
 
@@ -329,6 +329,7 @@ Loaded = tuple[Samples, int]  # A whole window, and how many of its samples came
 class LoadWindow(AudioSource):
     "Read a row of `audio_windows` as a waveform `(1, time)` or a spectrogram `(1, n_mels, frames)`."
 
+    sr: int  # Known after `setup`
     input_types = (str, os.PathLike, pd.Series)
     regrouped: tuple[pd.DataFrame, Sequence, Sequence] | None = None  # Windows, their split, and one by recording
     told: frozenset[str] = frozenset()  # The warnings that were given
@@ -343,7 +344,8 @@ class LoadWindow(AudioSource):
 
     def __call__(self, window: pd.Series | FilePath, split_idx: int | None = None) -> Tensor:
         if is_windows(window):
-            return self.typed(self.load(window["path"], *np.array([[window["start"]], [window["frames"]]]), [])[0][0])
+            starts, frames = np.array([[window["start"]], [window["frames"]]])
+            return self.typed(self.load(window["path"], starts, frames, [])[0][0])
         with suppress(AudioFileError):  # fastai tries a recording before the loader has indexed them
             return self(pd.Series({"path": window, "start": 0, "frames": self.grid.width(read_header(window).sr)}))
         return self.typed(self.finish(np.empty(0, np.float32)))
@@ -524,7 +526,7 @@ def _read_windows(dl: WindowDL, idxs: Ints, notes: list[str], shifts: NDArray | 
         notes.append(f"{dl.cache.trouble} The other recordings are read without it.")
     return [loaded[row] for row in range(len(idxs))]
 
-# %% ../../nbs/audio/blocks.ipynb #37f6c68f
+# %% ../../nbs/audio/blocks.ipynb #f791c861
 class WindowDL(SequenceDL):
     "A loader of the windows of recordings."
 
@@ -606,7 +608,7 @@ class WindowDL(SequenceDL):
         values, real = self.ahead_of(idx := idx or 0) or _read_windows(self, np.array([idx]), [])[0]
         source, x = self.source, TensorAudio(values[None]) if self.wave_tfms else self.source.typed(values)
         if is_short := real < source.width and (source.fill != "repeat" or not real):
-            x.n_real = real
+            vars(x).update(n_real=real)
         x = source.second_stage(x, self.wave_tfms, 0 if self.training else 1) if self.wave_tfms else x
         x = x[..., : max(*lens_after([source.spec], np.array([real]), 0), 1)] if is_short and self._drops_fill() else x
         row = self.dataset.items.iloc[idx] if len(self.dataset.tls) > 1 else None
@@ -639,7 +641,7 @@ class WindowDL(SequenceDL):
         list(scan(len(firsts), lambda at: len(_read_windows(self, firsts[at], notes)), "file {}".format, "Reading"))
         self.take_notes(notes)
 
-    def item_scores(self, learn: Learner, item: object) -> Tensor | None:
+    def item_scores(self, learn: Learner, item: Any) -> Tensor | None:
         "The mean score of the windows of one recording, as `predict_recordings` gives it."
         if is_windows(item):
             return None

@@ -37,7 +37,7 @@ from ..tables import blank_cells, find_column, is_several, refuse_rows
 # %% auto #0
 __all__ = ['AudioDataLoaders', 'WindowDataLoaders']
 
-# %% ../../nbs/audio/data.ipynb #731a699c
+# %% ../../nbs/audio/data.ipynb #684ae643
 _OWN_COLUMNS = ("path", "label", "start", "frames", "start_secs", "end_secs", "min_start", "max_start", "item")
 # A table of items, the recording of each, some lists of rows, and which of those lists labels each item
 Items = tuple[pd.DataFrame, Ints, list[tuple[int, ...]], Ints]
@@ -51,7 +51,7 @@ def _located(root: Path, name: str) -> Path:
 
 def _within(ys: Any, vocab: Sequence[Hashable] | None, **how: Any) -> tuple[pd.Series, NDArray]:
     "`ys` without the labels that `vocab` lacks, and the rows to keep: where each has one class, those in `vocab`."
-    found, known = read_targets(ys, **how | {"label_sets": True}), set(() if vocab is None else vocab)
+    found, known = read_targets(ys, **{**how, "label_sets": True}), set(() if vocab is None else vocab)
     tables.refuse_lookalikes([*known, *_classes(found)], "With `vocab`, the table", "rename one")
     if known.isdisjoint(_classes(found)):
         raise ValueError(f"`drop_other_labels` would drop all, such as {_classes(found)[0]!r}. List some in `vocab`.")
@@ -71,7 +71,7 @@ def _groups(owners: Ints, values: Ints, n: int) -> list[tuple[int, ...]]:
     ordered, ends = values[np.argsort(owners, kind="stable")].tolist(), np.bincount(owners, minlength=n).cumsum()
     return [tuple(ordered[start:end]) for start, end in zip([0, *ends.tolist()], ends.tolist())]
 
-# %% ../../nbs/audio/data.ipynb #c1bc7893
+# %% ../../nbs/audio/data.ipynb #ed85d42b
 class _Corpus:
     "The rows of a table whose recordings can be read, and a target for each of those rows."
 
@@ -98,7 +98,7 @@ class _Corpus:
         **kwargs: Any,
     ):
         self.split, self.n_rows = TableSplit.pop(kwargs), len(df := tables.as_table(df))
-        self.kwargs = kwargs | {"path": path, "bs": bs, "item_tfms": item_tfms, "batch_tfms": batch_tfms}
+        self.kwargs: dict = kwargs | {"path": path, "bs": bs, "item_tfms": item_tfms, "batch_tfms": batch_tfms}
         names = tables.stripped(tables.read_ids(find_column(df, fn_col, "fn_col")))
         columns = [find_column(df, name, "label_col") for name in tables.column_names(df, label_col, "label_col")]
         columns = [one.map(unguarded) if any(str(cell)[:1] == "'" for cell in one) else one for one in columns]
@@ -108,7 +108,7 @@ class _Corpus:
         (codes, found), by_file = pd.factorize(names[is_named]), dict[str, Path]()
         found = [_located(Path(path).expanduser() / folder, f"{unguarded(name)}{suff}") for name in found]
         paths = boxed(by_file.setdefault(os.path.realpath(one), one) for one in found)[codes]  # one spelling for each
-        how = {"label_sets": label_sets, "label_delim": label_delim, "label_wgts": label_wgts}
+        how: dict[str, Any] = {"label_sets": label_sets, "label_delim": label_delim, "label_wgts": label_wgts}
         ys, is_kept = _within(ys[is_named], vocab, **how) if drop_other_labels else (ys[is_named], codes >= 0)
         how = {"y_block": y_block, "vocab": vocab} | ({} if drop_other_labels else how)
         usable = self._survey(paths, is_kept, source)
@@ -140,7 +140,7 @@ class _Corpus:
                 error.add_note("To drop the labels that `vocab` lacks, pass `drop_other_labels=True`.")
             raise
         are_marks = targets.kind == "multi-label" and targets.values.ndim == ys.ndim == 2  # a column for each class
-        return read_targets(ys, **how | {"label_sets": True}) if are_marks else targets
+        return read_targets(ys, **{**how, "label_sets": True}) if are_marks else targets
 
     def describe(self, row: int) -> str:
         return f"row {self.df.index[row]} ({self.paths[self.owners[row]]})"
@@ -170,9 +170,8 @@ class _Corpus:
     def loaders(self, cls: Any, x_field: tuple, items: Items, keep_unlabelled: bool = True) -> Any:
         "Label the items, split them by recording, and assemble the loaders."
         (table, owners, rows, places), targets = items, self.targets.merge(items[2], self.describe)
-        keeps_all = keep_unlabelled or targets.kind != "multi-label"
-        is_kept = keeps_all or np.fromiter(map(len, targets.strata()), bool)[places]
-        parts = [np.flatnonzero(np.isin(owners, files) & is_kept) for files in self._sets()]
+        kept = keep_unlabelled or targets.kind != "multi-label" or np.fromiter(map(len, targets.strata()), bool)[places]
+        parts = [np.flatnonzero(np.isin(owners, files) & kept) for files in self._sets()]
         if not len(parts[0]):
             raise ValueError("The training set is empty. Check the split and the labels.")
         if (wgts := self.kwargs.get("wgts")) is not None and not callable(wgts):
@@ -188,7 +187,7 @@ class _Corpus:
         dls.skipped = self.skipped
         return dls
 
-# %% ../../nbs/audio/data.ipynb #a24f947e
+# %% ../../nbs/audio/data.ipynb #5195a4f2
 def _seconds(corpus: _Corpus, name: Hashable, argument: str) -> tuple[pd.Series, NDArray]:
     corpus.used.append((column := find_column(corpus.df, name, argument)).name)
     codes, cells = pd.factorize(column.mask(blank := blank_cells(column)))
@@ -216,7 +215,7 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], 
     refuse_rows(end_column, is_whole != np.isnan(ends), ". Give both times, or neither to label the whole file.")
     refuse_rows(end_column, ends < starts, ", so the span ends before its start. Mend it.")
     for at in np.flatnonzero(is_labelled & ((starts > frames / sr) | (ends > frames / sr + max(grid.secs, 5)))):
-        span = f"The span of {corpus.describe(at)} is from {starts[at]:g} to {ends[at]:g} s"
+        span = f"The span of {corpus.describe(int(at))} is from {starts[at]:g} to {ends[at]:g} s"
         raise ValueError(f"{span}, and the file lasts {frames[at] / sr[at]:g} s. Give seconds, or drop the row.")
     first = np.minimum(np.nan_to_num(starts * sr).round().astype(np.int64), frames - 1)
     stop = np.nan_to_num(ends * sr).round().astype(np.int64).clip(first + 1, frames)

@@ -86,10 +86,11 @@ def as_image(learn: Learner | None, x: Tensor, settings: tuple | None = None) ->
         return x
     return torch.cat([((x if x.ndim == 4 else x.unsqueeze(1)) - settings[0]) / settings[1]] * settings[2], 1)
 
-# %% ../../nbs/audio/models.ipynb #9e9592fc
+# %% ../../nbs/audio/models.ipynb #8ab6aada
 class _FeatureNorm(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:  # A batch of one long clip has no statistics of its own
-        return F.batch_norm(x, self.running_mean, self.running_var, *self.parameters(), self.training and len(x) > 1)
+        training = self.training and len(x) > 1
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training)
 
 
 class Backbone(nn.Module):
@@ -114,7 +115,7 @@ class Backbone(nn.Module):
         "Resized for a model of one size, as a vision transformer is, and else padded if it is too small."
         if self.size is not None:
             return F.interpolate(x, self.size, mode="bilinear")
-        return F.pad(x, [torch.sym_max(self.side - n, 0) * end for n in x.shape[:1:-1] for end in (0, 1)])
+        return F.pad(x, [torch.sym_max(self.side - n, 0) * end for n in x.shape[:1:-1] for end in (0, 1)])  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Tensor:
         x = ((x if x.ndim == 4 else x.unsqueeze(1)) - self.mean) / self.std
@@ -130,7 +131,7 @@ class Backbone(nn.Module):
         body = list(self.body.parameters())  # in halves, so that the later one learns faster under `fine_tune`
         return [body[: len(body) // 2], body[len(body) // 2 :], list(self.head.parameters())]
 
-# %% ../../nbs/audio/models.ipynb #1fec5bb8
+# %% ../../nbs/audio/models.ipynb #e7ae0bae
 class PitchConvs(nn.Module):
     "From `(bs, n_mels, time)` to `(bs, 64, time / 8)`."
 
@@ -155,10 +156,10 @@ class PitchConvs(nn.Module):
 class _EnlargedModel(SeqModel):
     "For a `MelSpec` whose default `n_fft` was 512 when the default model was a `SeqCNN`."
 
-    def _load_from_state_dict(self, state: dict, *args: Any, **kwargs: Any) -> None:
-        if not any("by_pitch" in key for key in state):
+    def _load_from_state_dict(self, state_dict: dict, *args: Any, **kwargs: Any) -> None:
+        if not any("by_pitch" in key for key in state_dict):
             raise ValueError("These weights are of another model. Give `MelSpec` its `n_fft`, which used to be 512.")
-        super()._load_from_state_dict(state, *args, **kwargs)
+        super()._load_from_state_dict(state_dict, *args, **kwargs)
 
 
 def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: dict[str, Any]) -> nn.Module | None:
@@ -169,16 +170,16 @@ def spectrogram_model(name: str | None, dls: DataLoaders, n_out: int, config: di
     if name is None and config.keys() <= {"n_out", "y_range"}:
         n_mels = (spec.size or [spec.n_mels])[0]
         kind = _EnlargedModel if spec.is_enlarged else SeqModel
-        return kind(PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out} | config)
+        return kind(PitchConvs(n_mels), n_mels, 64, **{"n_out": n_out, **config})
     if not str(name).startswith("timm/"):
         return None
-    model = Backbone(str(name).removeprefix("timm/"), **{"n_out": n_out} | config)
+    model = Backbone(str(name).removeprefix("timm/"), **{"n_out": n_out, **config})
     stats = training_stats(dls.train, max_items=128)[0]
     model.mean.fill_(stats.mean.mean())
     model.std.fill_((stats.var.mean() + stats.mean.var(correction=0)).sqrt().clamp(min=1e-3))
     return model
 
-# %% ../../nbs/audio/models.ipynb #657f61cc
+# %% ../../nbs/audio/models.ipynb #f4b5b224
 class ClassMean(Metric):
     "The mean of `func` over the classes that have a positive example."
 
@@ -197,7 +198,7 @@ class ClassMean(Metric):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"parts": []}
 
-    def __call__(self, scores: Tensor, targets: Tensor) -> float:
+    def __call__(self, scores: Tensor | np.ndarray, targets: Tensor | np.ndarray) -> float:
         scores, targets = plain(torch.as_tensor(scores)).float().cpu(), plain(torch.as_tensor(targets)).cpu()
         is_present = F.one_hot(targets, scores.shape[1]) > 0 if targets.ndim == 1 else targets > 0
         classes = is_present.any(0) & ~(is_present.all(0) & self.needs_negatives)

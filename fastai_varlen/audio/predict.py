@@ -110,7 +110,7 @@ def aggregate_windows(
         threshold = windows.attrs.get("threshold", 0.5 if first.startswith("[") and first not in windows else None)
     return table if threshold is None and "prediction" not in windows else with_prediction(table, threshold)
 
-# %% ../../nbs/audio/predict.ipynb #62cc0d1f
+# %% ../../nbs/audio/predict.ipynb #212c0f3a
 def _grid(own: Grid | None, secs: float | None, **given: Any) -> Grid | None:
     "Where to cut, or `None` for whole recordings. `own` is the grid of training."
     given = {name: value for name, value in given.items() if value is not None}
@@ -137,12 +137,12 @@ def _scored(learn: Learner, headers: Mapping, grid: Grid | None, act: Callable |
             dl = learn.dls.test_dl(clips, learn.dls.valid_ds.tls[0].tfms.fs.index(source), shuffle=False, **kwargs)
         if not isinstance(scores := learn.get_preds(dl=dl, act=act)[0], Tensor):
             raise TypeError("`predict_recordings` needs a model that gives one tensor, with a row for each window.")
-    scores = plain(scores).float().reshape(len(table), math.prod(scores.shape[1:])).numpy()
+    values = plain(scores).float().reshape(len(table), math.prod(scores.shape[1:])).numpy()
     names = [f"{label}_score" if label in _NOT_SCORES else label for label in vocab]
-    if len(names) != (n := scores.shape[1]):
+    if len(names) != (n := values.shape[1]):
         names = ["score"] if n == 1 else [f"score_{at}" for at in range(n)]
     table = table[["path", "start_secs", "end_secs"]].astype({"path": object})
-    return pd.concat([table, pd.DataFrame(scores, columns=names)], axis=1)
+    return pd.concat([table, pd.DataFrame(values, columns=names)], axis=1)
 
 # %% ../../nbs/audio/predict.ipynb #09fdb16b
 def predict_recordings(
@@ -232,7 +232,7 @@ def detect_events(
         events += sorted(found, key=lambda event: event[2])
     return pd.DataFrame(events, columns=EVENT_COLUMNS).astype(dict.fromkeys(EVENT_COLUMNS[2:], np.float64))
 
-# %% ../../nbs/audio/predict.ipynb #fa1afa80
+# %% ../../nbs/audio/predict.ipynb #d4f06f21
 _NAMES = {
     "start": ("begin time (s)", "begin time", "start (s)", "start time (s)", "start time", "start_secs", "start"),
     "end": ("end time (s)", "end time", "end (s)", "end_secs", "end"),
@@ -332,10 +332,10 @@ def _recording_of(table: Path, name: str) -> str:
     while (parts := re.fullmatch(r"(.+?)(?:\.Table\.\d+|\.\D[^.]*)", stem, re.IGNORECASE)) is not None:
         stem = parts[1]
         beside = [one for one in table.parent.glob(f"{glob.escape(stem)}*") if stem in (one.name, one.stem)]
-        if len(found := sorted(str(one) for one in beside if one.suffix.lower() in read.EXTENSIONS)) > 1:
-            raise ValueError(f"It could be about any of {found}. Pass one as `recording`.")
-        if found:
-            return found[0]
+        if len(sounds := sorted(str(one) for one in beside if one.suffix.lower() in read.EXTENSIONS)) > 1:
+            raise ValueError(f"It could be about any of {sounds}. Pass one as `recording`.")
+        if sounds:
+            return sounds[0]
     return str(table.with_suffix(""))
 
 
@@ -363,7 +363,7 @@ def _events(file: Path, table: pd.DataFrame, recordings: list[FilePath], label_c
         paths = names.map({name: recordings[0] if recordings else _recording_of(file, name) for name in found})
         if not offsets and any(found) and "begin" in plain_spelling(times[0].name):  # as in Raven
             spans = pd.Series(starts).groupby(paths.to_numpy()).agg(["min", "max"]).sort_values("min")
-            lows, highs, secs = *spans.to_numpy().T, np.cumsum([_length(path)[0] for path in spans.index])
+            (lows, highs), secs = spans.to_numpy().T, np.cumsum([_length(path)[0] for path in spans.index])
             if (lows[1:] + _ROUNDING >= np.maximum(highs, secs)[:-1]).all() if len(lows) > 1 else 0 < secs < highs:
                 ways = "Pass all files, in order, as `recording`, or add each start in its file as `File Offset (s)`"
                 raise ValueError(f"Its times seem to run on from file to file. {ways}.")

@@ -43,12 +43,12 @@ from ..items.windows import TAILS, StepGrid
 # %% auto #0
 __all__ = ['AudioFileError', 'TensorAudio', 'TensorMel', 'get_audio_files', 'read_header', 'read_audio', 'audio_windows']
 
-# %% ../../nbs/audio/read.ipynb #cb4078cf
+# %% ../../nbs/audio/read.ipynb #bf8f1987
 FilePath = str | PathLike
 Samples = NDArray[np.float32]
 Fact = TypeVar("Fact")
 MAX_SECS = 10 * 24 * 3600
-FILE_FACTS: dict[tuple, object] = {}  # What `per_file` found, by path first
+FILE_FACTS: dict[tuple, Any] = {}  # What `per_file` found, by path first
 
 # %% ../../nbs/audio/read.ipynb #d86248c8
 class AudioFileError(ValueError):
@@ -316,7 +316,7 @@ class Decoder(AbstractContextManager):
             self.stop = self.stop if block.shape[1] == wanted else self.at
             yield block[:, first:]
 
-# %% ../../nbs/audio/read.ipynb #ce2bbbb8
+# %% ../../nbs/audio/read.ipynb #136466df
 # Samples after which a decoder has forgotten where it began. An MP3 frame may keep its bits in the ten before it
 _RUN_UP = {"vorbis": 4096, "mp3": 16 * 1152, "aac": 16 * 1024, "opus": 24_000}
 
@@ -342,7 +342,7 @@ class _PacketDecoder(Decoder):
             recorded = int.from_bytes((self.track.codec.extradata or b"")[12:16], "little") or found.sr
             self.step = next((step for step in (6, 4, 3, 2) if found.sr >= recorded * step), 1)
         self.sr, self.channels, self.cut_short = found.sr, found.channels, found.cut_short
-        self.frames, self._rest, self._pieces = found.frames // self.step * self.step, [], self._decoded(0)
+        self.frames, self._rest, self._pieces = found.frames // self.step * self.step, list[NDArray](), self._decoded(0)
 
     def close(self) -> None:
         self.track.close()
@@ -844,7 +844,7 @@ def window_table(files: Any, headers: Headers, grid: Grid, starts: list | None =
     columns |= {"start_secs": start / rates[owners], "end_secs": (start + frames) / rates[owners]}
     return pd.DataFrame(columns, copy=False), owners
 
-# %% ../../nbs/audio/read.ipynb #f78aad23
+# %% ../../nbs/audio/read.ipynb #1c396715
 def audio_windows(
     files: Files,  # Paths of recordings, or one, or a folder
     secs: float = 5.0,  # The length of a window
@@ -859,8 +859,8 @@ def audio_windows(
     "A row for each window: `path`, `start`, `frames`, `start_secs` and `end_secs`."
     grid, headers = Grid(secs, hop_secs, tail, min_tail_secs), survey(files := as_paths(files), on_error, verify)[0]
     files = [file for file in files if file in headers]
-    given = {os.path.abspath(file): one for file, one in starts.items()} if isinstance(starts, Mapping) else None
-    own = (own_starts(one, headers[one], starts if given is None else given[os.path.abspath(one)]) for one in files)
+    given: Any = {os.path.abspath(file): at for file, at in starts.items()} if isinstance(starts, Mapping) else starts
+    own = (own_starts(f, headers[f], given[os.path.abspath(f)] if isinstance(given, dict) else given) for f in files)
     return window_table(files, headers, grid, None if starts is None else list(own))[0]
 
 # %% ../../nbs/audio/read.ipynb #168f6b32

@@ -111,7 +111,7 @@ def _resized(mel: Tensor, size: tuple[int, int] | None) -> Tensor:
 def _tensors(sample: object) -> list:
     return [field.data if isinstance(field, Padded) else field for field in fields_of(sample)]
 
-# %% ../../nbs/audio/transforms.ipynb #d11a9ba4
+# %% ../../nbs/audio/transforms.ipynb #5be1de71
 class MelSpec(NeedsLens, Transform):
     "Turn waveforms `(..., time)` into mel spectrograms `(..., n_mels, frames)`, in dB."
 
@@ -182,7 +182,7 @@ class MelSpec(NeedsLens, Transform):
         (typed := mel.as_subclass(TensorMel)).spec = self
         return typed
 
-    def _of(self, field: Any) -> TensorMel | Padded:
+    def _of(self, field: Any) -> Tensor | Padded:
         if isinstance(x := field.data if isinstance(field, Padded) else field, TensorMel):
             raise TypeError("`MelSpec` got a spectrogram. Give it once: as `spec=`, or as an item or batch transform.")
         self._check_rate(x)
@@ -219,13 +219,12 @@ class MelSpec(NeedsLens, Transform):
         bands = (_to_mel(ticks * 1000) - low) / (high - low) * (self.n_mels + 1) - 0.5
         return bottom + (top - bottom) * (bands / self.n_mels).clip(0, 1), [f"{tick:g}" for tick in ticks]
 
-    @property
-    def name(self) -> str:
+    def __repr__(self) -> str:
         "The call that makes this transform."
         keys = ("n_fft", "hop_length", "n_mels", "top_db", "f_min", "f_max", "size")
         return f"{type(self).__name__}({self.sr}, {', '.join(f'{key}={getattr(self, key)}' for key in keys)})"
 
-    __repr__ = name.fget
+    name = property(__repr__)
 
 # %% ../../nbs/audio/transforms.ipynb #72db9139
 Range = float | Sequence[float]
@@ -252,7 +251,7 @@ def _mixed(x: Tensor, snr_db: float, samples: NDArray) -> Tensor:
     scale = (x.square().mean() / (noise := x.new_tensor(samples)).square().mean()).sqrt() * 10 ** (-snr_db / 20)
     return x + noise * scale.nan_to_num(0, posinf=0)
 
-# %% ../../nbs/audio/transforms.ipynb #65481667
+# %% ../../nbs/audio/transforms.ipynb #b83acd75
 class WaveTransform(NeedsLens, Transform):
     "The base of random changes to a waveform that keep its length. Override `change`."
 
@@ -265,12 +264,11 @@ class WaveTransform(NeedsLens, Transform):
         check_share("p", p)
         self.p = p
 
-    @property
-    def name(self) -> str:  # It keys the random draws
+    def __repr__(self) -> str:
         settings = (str(value) for key, value in vars(self).items() if key in ("snr_db", "db", "max_secs"))
         return f"{type(self).__name__}({', '.join([*settings, f'p={self.p}'])})"
 
-    __repr__ = name.fget
+    name = property(__repr__)  # It keys the random draws
 
     def change(self, x: Tensor, sr: int | None, rng: np.random.Generator) -> Tensor:
         "The real samples `(channels, time)` of one item, changed by draws from `rng`."

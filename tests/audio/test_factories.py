@@ -95,7 +95,7 @@ def test_clips_split_by_group_and_take_a_budget_in_seconds():
     assert sum(len(set(dl.items.group)) for dl in dls.loaders) == 5 and dls.test.n == 2
     assert 3 < max(len(x) * x.shape[-1] for x, _ in dls.train) * SPEC.frame_secs <= 5
     assert dls.test_dl("birds/low").n == 5 and targets(dls.test_dl(dls.test.items, with_labels=True)) == [0, 1]
-    with pytest.raises(TypeError, match="`secs`"):
+    with pytest.raises(TypeError, match="`secs=`"):
         AudioDataLoaders.from_folder("birds", secs=5)
 
 
