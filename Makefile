@@ -10,10 +10,10 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Importing fastai warns about torch.jit.script, which would end up in stored outputs
 export PYTHONWARNINGS := ignore:`torch.jit.script`:FutureWarning
 
-.PHONY: help lock demo test lint outputs export check docs tutorials bench package lowest
+.PHONY: help lock demo test lint outputs export check docs tutorials bench gpu-check package lowest
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
 .venv/.ready: $(LOCK) settings.ini pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -83,6 +83,9 @@ tutorials: .venv-peers/.ready ## Run every guide, also those that need outside d
 bench: .venv-peers/.ready ## Run the benchmarks, or those in NAMES, and write benchmarks/results
 	$(PEERS)/python -m benchmarks $(NAMES)
 	$(MAKE) outputs NB=nbs/benchmarks.ipynb
+
+gpu-check: .venv/.ready ## Run the contract tests and the training benchmark on this machine's accelerator
+	$(BIN)/python -m benchmarks.gpu_check
 
 package: .venv/.ready ## Install the wheel, the sdist and the git checkout elsewhere, and run the demo from each
 	$(BIN)/python -m scripts.check_package

@@ -256,13 +256,13 @@ def _upgrade_rocket(model: object, state: State) -> None:
     nn.ModuleDict({"pool": pool, "head": head}).load_state_dict(weights)
     state["_modules"]["pool"] = pool
 
-# %% ../nbs/compat.ipynb #08cbe948
+# %% ../nbs/compat.ipynb #46be09c3
 @upgrades("AudioSource")
 def _upgrade_audio_source(source: object, state: State) -> None:
     for name, default in {"channel": None, "level_db": None, "runs_wave_tfms": False, "sr_given": True}.items():
         state.setdefault(name, default)  # the first release trained without waveform transforms
     if "grid" in state:
-        vars(state["grid"]).setdefault("min_tail_secs", 0.0)
+        state["grid"].__dict__.setdefault("min_tail_secs", 0.0)
 
 # %% ../nbs/compat.ipynb #fc44d937
 @upgrades("ColumnEncoder")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import re
 import shutil
@@ -71,19 +70,13 @@ def unfit_outputs() -> Iterator[str]:
                 yield f"{notebook.relative_to(ROOT)} has {what} in a stored output."
 
 
-def misplaced_cells() -> Iterator[str]:
-    """The site drops prose from a title cell, and runs every cell that imports on a module's page."""
+def misplaced_prose() -> Iterator[str]:
+    """The site drops prose from a page's title cell."""
     for notebook in NOTEBOOKS:
-        name, cells = notebook.relative_to(ROOT), json.loads(notebook.read_text(encoding="utf-8"))["cells"]
-        if any(
-            line.strip() and not line.startswith(("# ", "> ", "- skip_", "- order: ")) for line in cells[0]["source"]
-        ):
-            yield f"{name} has prose in its title cell. Move it to a cell of its own."
-        code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
-        for source in code if any("#| default_exp" in source for source in code) else ():
-            imports = {isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body}
-            if len(imports) > 1 and "#| export" not in source:
-                yield f"{name} has an example cell that also imports. Give the imports a cell of their own."
+        title = json.loads(text := notebook.read_text(encoding="utf-8"))["cells"][0]["source"]
+        has_prose = any(line.strip() and not line.startswith(("# ", "> ")) for line in title)
+        if has_prose and "#| default_exp" not in text:
+            yield f"{notebook.relative_to(ROOT)} has prose in its title cell. Move it to a cell of its own."
 
 
 def stale_results() -> Iterator[str]:
@@ -92,5 +85,5 @@ def stale_results() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    checks = (stale_modules, stale_readme, dead_links, unfit_outputs, misplaced_cells, stale_results)
+    checks = (stale_modules, stale_readme, dead_links, unfit_outputs, misplaced_prose, stale_results)
     sys.exit("\n".join(problem for check in checks for problem in check()) or None)

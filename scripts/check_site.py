@@ -8,6 +8,8 @@ from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from fastai_varlen import __version__
+
 
 class Page(HTMLParser):
     def __init__(self, path: Path):
@@ -26,6 +28,8 @@ def problems(site: Path) -> Iterator[str]:
     pages = {path: Page(path) for path in site.rglob("*.html") if "site_libs" not in path.parts}
     if site / "index.html" not in pages:
         yield f"{site} has no index.html."
+    elif f"Version {__version__}" not in (site / "index.html").read_text(encoding="utf-8"):
+        yield f"The navigation bar in _quarto.yml does not show version {__version__}."
     unlisted = set(pages)
     for path, page in pages.items():
         if page.has_raw_link:

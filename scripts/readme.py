@@ -17,7 +17,7 @@ def readme_files() -> dict[Path, bytes]:
     for cell in json.loads((ROOT / "nbs/index.ipynb").read_text(encoding="utf-8"))["cells"]:
         source = "".join(cell["source"])
         if cell["cell_type"] == "markdown":
-            parts.append(re.sub(r"\]\((?!#|\w+:)", "](nbs/", source))
+            parts.append(re.sub(r"\]\((?!#|\w+:)", "](nbs/", source).replace("nbs/changelog.md", "CHANGELOG.md"))
         elif "#| echo: false" in source:
             (image,) = (out["data"]["image/png"] for out in cell["outputs"] if "image/png" in out.get("data", ()))
             files[ROOT / PICTURE] = base64.b64decode("".join(image))

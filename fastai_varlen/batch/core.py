@@ -146,7 +146,7 @@ def lens_to_mask(
     steps = torch.arange(width[0] if isinstance(width, tuple) else width, device=lens.device)
     return (steps if side == "right" else steps.flip(0)) < lens[:, None]
 
-# %% ../../nbs/batch/core.ipynb #bb74ceef
+# %% ../../nbs/batch/core.ipynb #f4fa1fc9
 def real_part(x: Tensor, lens: int | list[int], dim: Dim, side: str = "right") -> Tensor:
     "One padded item, cut back to its length."
     window = [slice(None)] * x.ndim
@@ -155,7 +155,7 @@ def real_part(x: Tensor, lens: int | list[int], dim: Dim, side: str = "right") -
     return x[tuple(window)]
 
 
-class Carrier:
+class RaggedField:
     "A field of a batch that knows each item's length: `Padded` or `DictBatch`. It has `extent`, `take` and `unpad`."
 
     __slots__ = ()
@@ -171,8 +171,8 @@ def take_rows(data: Tensor, rows: Sequence[int], lens: Tensor, axes: Sequence[in
             data = data.narrow(axis, 0 if side == "right" else data.shape[axis] - ours, ours)
     return data.index_select(0, on_device(torch.tensor(rows), data.device))
 
-# %% ../../nbs/batch/core.ipynb #e15b2283
-class Padded(fastuple, Carrier):
+# %% ../../nbs/batch/core.ipynb #6f13e980
+class Padded(fastuple, RaggedField):
     "A padded batch and its true lengths: the pair `(data, lens)`, which also knows the axis and the side."
 
     # fastai rebuilds tuples from their type and elements alone, so each axis and side has a subclass of its own

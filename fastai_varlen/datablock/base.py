@@ -30,7 +30,7 @@ from ..loaders.planned import check_arguments, loader_argument_names
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/base.ipynb #4584b180
+# %% ../../nbs/datablock/base.ipynb #3fa00a49
 Method = TypeVar("Method", bound=Callable)
 
 
@@ -60,10 +60,10 @@ def factory(*takers: Any) -> Callable[[Method], Method]:
             check_arguments(f"{cls.__name__}.{method.__name__}", kwargs, set().union(*known))
             return method(cls, *args, **kwargs)
 
-        shown = [takers[0], *filter(is_dataclass, takers[1:])]
-        made = reduce(lambda made, taker: delegates(taker, keep=True)(made), shown, checked)
+        shown: list[Any] = [takers[0], *filter(is_dataclass, takers[1:])]
+        made: Any = reduce(lambda made, taker: delegates(taker, keep=True)(made), shown, checked)
         # A dataclass has its comments on its fields, and not in the `__init__` that it generates
-        classes = [base for one in shown if is_dataclass(one) for base in inspect.getmro(one) if is_dataclass(base)]
+        classes = [base for one in shown for base in getattr(one, "__mro__", ()) if is_dataclass(base)]
         made.__delwraps__ = tuple(classes) or made.__delwraps__
         return made
 

@@ -49,7 +49,7 @@ from ..tfms.pad import Shaper
 # %% auto #0
 __all__ = ['SeqDataLoaders']
 
-# %% ../../nbs/datablock/factories.ipynb #126f5936
+# %% ../../nbs/datablock/factories.ipynb #c36c7fa2
 @dataclass
 class Options:
     "The arguments that every factory of sequences takes."
@@ -69,7 +69,7 @@ class Options:
         own = cls(**{name: kwargs.pop(name, None) for name in ("pad", "dim", "y_block", "vocab")})
         if own.dim is None and own.pad is None:
             shapers = [tfm for tfm in Pipeline(kwargs.get("before_batch")).fs if isinstance(tfm, Shaper)]
-            own.dim = shapers[0].dim if shapers else None
+            own.dim = cast(int, shapers[0].dim) if shapers else None
         return own
 
 
@@ -90,7 +90,7 @@ def _as_items(xs: Any, dim: Any, nan: str | float, target: object = None) -> Any
 
 def _trimmed(ys: Any, given: Inputs, inputs: Inputs) -> Any:
     'Per-step targets without the steps that `nan="trim"` cut off their inputs.'
-    if given is inputs or isinstance(ys, pd.DataFrame) or not is_several(ys) or len(ys) != len(given.xs):
+    if given is inputs or isinstance(ys, pd.DataFrame) or not is_several(ys) or len(cast(list, ys)) != len(given.xs):
         return ys
     whole = boxed(ys.views() if isinstance(ys, Sequences) else ys)
     return ys if (cut := trimmed_targets(whole, given.xs.lens, inputs.xs.lens)) is whole else list(cut)
@@ -504,7 +504,7 @@ class SchemaDataLoaders(Versioned, FactoryDataLoaders):
         scores = self.scores(learn, inputs := self.read_inputs([item])[0], self.cut(inputs), "mean")[0]
         return scores.flatten() if self.schema.horizon else scores
 
-# %% ../../nbs/datablock/factories.ipynb #d4fc8fb6
+# %% ../../nbs/datablock/factories.ipynb #7e6fde4a
 class SeqDataLoaders(SchemaDataLoaders):
     "`DataLoaders` for sequences in arrays, in a table or in a stream."
 
@@ -523,8 +523,9 @@ class SeqDataLoaders(SchemaDataLoaders):
         "Loaders from sequences and their targets. A row of a wide or nested table is an item."
         split, own = Split.pop(kwargs), Options.pop(kwargs)
         how = Windowing(**pop_arguments(kwargs, Windowing)).in_steps(TimeAxis())
-        is_flat = getattr(xs, "ndim", 3) < 3 and np.asarray(xs[:1]).dtype != object
-        if how.window and is_flat and (hasattr(xs, "iloc") or xs.ndim == 1 or (is_several(ys) and len(ys) != len(xs))):
+        is_flat = getattr(array := cast(Any, xs), "ndim", 3) < 3 and np.asarray(array[:1]).dtype != object
+        is_trace = is_flat and (hasattr(xs, "iloc") or array.ndim == 1 or (is_several(ys) and len([*ys]) != len(array)))
+        if how.window and is_trace:
             raise ValueError("`xs` looks like one trace. Pass `[xs]` and `[ys]`, or `xs.values` if a row is an item.")
         axis, name = blocks.pad_on_axis(own.pad, own.dim).dim, ys if isinstance(ys, str) else None
         items = _as_items(xs, None if own.dim is None and axis == -1 else axis, nan, name)

@@ -28,7 +28,7 @@ from ..tables import column_names, has_column, item_values, matching_columns
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/long_tables.ipynb #4225dc80
+# %% ../../nbs/datablock/long_tables.ipynb #cf9a3e1e
 _KINDS = {"M": "dates", "m": "durations"}
 _UTC_OFFSET = r"(:\d\d(?:\.\d+)?)\s*(?:Z|[+-]\d\d(?::?\d\d)?)\s*$"
 
@@ -36,6 +36,7 @@ _UTC_OFFSET = r"(:\d\d(?:\.\d+)?)\s*(?:Z|[+-]\d\d(?::?\d\d)?)\s*$"
 class TableRows:
     "The rows of a long table, grouped into items in the order of first appearance, and sorted by time."
 
+    df: pd.DataFrame
     times = given = local = kind = cast(Any, None)  # As read, as written, on a local clock, and what they are
 
     def __init__(self, df: pd.DataFrame, id_cols: Names, time_col: Hashable, order_only: bool):
@@ -50,10 +51,10 @@ class TableRows:
             ids[column.name] = column.array
         if time_col is not None:
             self._read_times(self.column(time_col, "time_col"), order_only)
-            values = tables.time_values(self.times) * 1
+            values = cast(Any, tables.time_values(self.times)) * 1
         if (np.diff(order := np.lexsort((values, owners))) < 0).any():
-            parts = self.df, self.times, self.given, self.local
-            self.df, self.times, self.given, self.local = (None if one is None else one.take(order) for one in parts)
+            parts: tuple = self.df, self.times, self.given, self.local
+            self.df, self.times, self.given, self.local = (one if one is None else one.take(order) for one in parts)
         self.owners, self.values = owners[order], values[order]  # The item of each row, and its time as a number
         self.starts = np.flatnonzero(np.diff(self.owners, prepend=-1))  # The first row of each item
         self.ids = pd.DataFrame({name: one[order[self.starts]] for name, one in ids.items()}, None if ids else [0])
@@ -137,7 +138,7 @@ def _as_freq(step: float, times: pd.Series) -> tuple[Any, Any]:
         offset = offsets.BusinessDay() if are_weekdays else offsets.Day(round(days))
     return (offset := offset or to_offset(pd.Timedelta(seconds=step))).freqstr, offset
 
-# %% ../../nbs/datablock/long_tables.ipynb #2bc9e4e3
+# %% ../../nbs/datablock/long_tables.ipynb #e72ad458
 @dataclass(frozen=True)
 class TimeAxis:
     "How the training table's times were read, which holds for later tables too."
@@ -195,7 +196,7 @@ class TimeAxis:
             days, allowed = times.dt.tz_localize(None).to_numpy("datetime64[D]"), 0.15 * len(times) + 2
             missing[1:] = np.where(missing[1:] > 0, np.busday_count(days[:-1], days[1:]) - 1, 0).clip(min=0)
         if missing.sum() > allowed:
-            row, verb = int(missing.astype(bool).argmax()), "Pass" if is_training else "Add the rows, or train with"
+            row, verb = missing.astype(bool).argmax(), "Pass" if is_training else "Add the rows, or train with"
             raise ValueError(
                 f"Column {times.name!r} lacks {missing.sum():,.0f} row(s), the first in {rows.name(rows.owners[row])} "
                 f"after {times.iloc[row - 1]}. {verb} `freq={_as_freq(self.usual, times)[0]!r}` to fill the gaps, "
@@ -296,7 +297,7 @@ def table_reader(df: pd.DataFrame, columns: Sequence[Columns], not_values: Seque
     y_col = list(targets) if isinstance(columns[2], list) or len(targets) > 1 else targets[0]
     return TableReader(ids, next(iter(times), None), values, y_col, static_cols=static, cat_cols=cats)
 
-# %% ../../nbs/datablock/long_tables.ipynb #e48a7fe7
+# %% ../../nbs/datablock/long_tables.ipynb #0f6a21a5
 @dataclass(frozen=True)
 class TableReader:
     "Which column of a long table holds what."
@@ -326,7 +327,7 @@ class TableReader:
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> TableReader:
         categories = tuple(ColumnEncoder(**one) for one in stored["categories"])
-        return cls(**stored | {"categories": categories, "axis": TimeAxis(**stored["axis"])})
+        return replace(cls(**stored), categories=categories, axis=TimeAxis(**stored["axis"]))
 
     @property
     def y_cols(self) -> list[Hashable]:

@@ -125,7 +125,7 @@ def test_the_split_follows_the_seed_and_is_kept():
         ([[1], [2]], ["a", None], {}, "target of item 1"),
         ([[1], [2]], [1.0, np.nan], {}, "target of item 1"),
         ([[1], [2]], ["a", 1], {}, "mix types"),
-        ([[1], ["a"]], [0, 1], {}, "item 1 gives a list"),
+        ([[1], ["a"]], [0, 1], {}, "item 1 is no array of numbers"),
         ([np.ones((3, 2)), np.ones((4, 2))], [0, 1], {}, "`dim=0`"),
         ([pd.DataFrame({"x": [1], "note": ["a"]})], [0], {}, "Column 'note'"),
         ([[1], [2]], [0, 1], {"valid_pct": 20}, "valid_pct"),

@@ -117,7 +117,9 @@ def stock_loader():
 def recordings():
     for at in range(6):
         Path("audio", "ab"[at % 2]).mkdir(parents=True, exist_ok=True)
-        soundfile.write(f"audio/{'ab'[at % 2]}/{at}.wav", np.sin(np.arange(600 + 100 * at) * (0.3 + at % 2)) / 2, 2000)
+        tone = np.sin(np.arange(600 + 100 * at) * (0.3 + at % 2)) / 2
+        noise = np.random.default_rng(at).normal(0, 0.02, len(tone))  # empty bands would hold only the FFT's rounding
+        soundfile.write(f"audio/{'ab'[at % 2]}/{at}.wav", tone + noise, 2000)
     return varlen.MelSpec(2000, n_fft=64, hop_length=64, n_mels=8)
 
 

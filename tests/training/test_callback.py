@@ -226,7 +226,8 @@ def test_resuming_mid_epoch_loads_no_skipped_item(workers, tmp_path):
     dls.train.load_state_dict(state)
     for mark in tmp_path.glob("loaded *"):
         mark.unlink()
-    assert len(dls.train) == len(list(dls.train)) == 7 and len(dls.train) == 10
+    train = toy_learner(dls).dls.train  # the state is that of a learner's random batches
+    assert len(train) == len(list(train)) == 7 and len(train) == 10
     assert {int(mark.name.split()[1]) for mark in tmp_path.glob("loaded *")} == set(sum(unbroken.seen[13:20], []))
 
 

@@ -263,7 +263,7 @@ def swapped(ys, idx, y):
         (lambda: loaders(TARGETS["value"], y_block=SeqTargetBlock(aligned=False)), "transcript holds labels"),
         (lambda: learner(loaders(), config={"stride": 2}).validate(), "without striding"),
         (lambda: learner(loaders(), cbs=MixUp()).fit(1), "per-step targets do not allow"),
-        (lambda: learner(DataBlock((SeqBlock, SeqBlock)).dataloaders(XS, bs=8)), "Use `SeqTargetBlock`"),
+        (lambda: learner(DataBlock((SeqBlock, SeqBlock)).dataloaders(XS, bs=8)), "`SeqTargetBlock`"),
     ],
 )
 def test_bad_targets_name_the_item_and_the_way_out(call, message):

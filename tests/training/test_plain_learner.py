@@ -18,7 +18,7 @@ from fastai.metrics import accuracy
 from torch import nn
 
 import fastai_varlen.all as varlen
-from tests.toys import itself, quiet
+from tests.toys import itself, quiet, run_python
 
 LENS = np.random.default_rng(0).lognormal(2.7, 0.8, 36).astype(int) + 3
 XS = [torch.randn(2, n, generator=torch.Generator().manual_seed(at)) + 1 for at, n in enumerate(LENS)]
@@ -206,10 +206,16 @@ def test_static_values_need_an_argument(model):
 
 
 def test_tsais_learner():
-    ts_learner = pytest.importorskip("tsai.learner").ts_learner
-    learn = ts_learner(loaders(), pytest.importorskip("tsai.models.FCN").FCN, arch_config={"layers": [4, 4, 4]})
-    quiet(learn).fit(1)
-    assert_as_alone(learn)
+    """In a process of its own, since importing tsai's learners replaces methods of `Learner`."""
+    assert "as alone" in run_python("""
+from tsai.learner import ts_learner
+from tsai.models.FCN import FCN
+from tests.training.test_plain_learner import assert_as_alone, loaders, quiet
+learn = quiet(ts_learner(loaders(), FCN, arch_config={"layers": [4, 4, 4]}))
+learn.fit(1)
+assert_as_alone(learn)
+print("as alone")
+""")
 
 
 def test_a_planned_loader_of_anything_else_trains():

@@ -95,7 +95,7 @@ def test_any_output_can_be_the_blank(blank):
 
 
 def test_a_blank_that_is_a_label_or_no_output_is_refused():
-    with pytest.raises(ValueError, match="item 1 of the batch holds 0.*0 is the blank"):
+    with pytest.raises(ValueError, match="item 1 holds 0.*0 is the blank"):
         CTCLoss(blank=0)(torch.randn(2, 4, 3), torch.tensor([[1], [0]]), [4, 4])
     with pytest.raises(ValueError, match="not among the model's 3 outputs"):
         CTCLoss(blank=3)(torch.randn(1, 4, 3), torch.tensor([[1]]), [4])
