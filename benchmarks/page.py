@@ -55,7 +55,7 @@ def plot_headline() -> None:
     for at, (way, color) in enumerate(zip(ways, ("C0", "0.7", "0.45"))):
         times = [float(row[way].partition("×")[0]) for row in rows]
         bars = ax.bar(np.arange(len(rows)) + 0.28 * (at - 1), times, 0.27, color=color, label=way.strip("`"))
-        ax.bar_label(bars, fmt="%.1f", fontsize=9)
+        ax.bar_label(bars, fmt="%.1f", fontsize=9, label_type="center", color="white" if at != 1 else "black")
     ax.axhline(1, color="black", linewidth=0.8, linestyle="--", zorder=0)
     ax.set_xticks(range(len(rows)), [row["Model"].partition(",")[0] for row in rows])
     ax.set_ylabel("Time of an epoch, over the limit")
