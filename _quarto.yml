@@ -9,7 +9,7 @@ format:
     html-math-method: mathml
     css: styles.css
     toc: true
-    toc-depth: 2
+    toc-depth: 3
     toc-location: right-body # styles.css shows the one in the body only where there is no margin
     lightbox: true
     code-overflow: wrap
