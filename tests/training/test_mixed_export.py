@@ -1,4 +1,4 @@
-"""accelerate's own mixed precision. Its settings are global, so the learner lives in a forked process."""
+"""accelerate's own mixed precision. Its settings are global, and a fork would inherit them, so the test spawns."""
 
 import multiprocessing
 import os
@@ -22,7 +22,7 @@ class Precision(Lens):
 def train_and_export(port):
     launch = {"WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     os.environ.update(launch, ACCELERATE_MIXED_PRECISION="bf16", ACCELERATE_USE_CPU="True", HF_HOME=os.getcwd())
-    learn = toy_learner(toy_dls(), Precision(), cbs=VarLenCallback())
+    learn = toy_learner(toy_dls(num_workers=0), Precision(), cbs=VarLenCallback())
     with learn.distrib_ctx(sync_bn=False):
         learn.fit(1)
         learn.fit(1)
@@ -34,7 +34,7 @@ def test_a_learner_that_trained_in_it_exports():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    process = multiprocessing.get_context("fork").Process(target=train_and_export, args=(port,), daemon=True)
+    process = multiprocessing.get_context("spawn").Process(target=train_and_export, args=(port,), daemon=True)
     process.start()
     process.join(120)
     assert process.exitcode == 0
