@@ -5,9 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/all.ipynb #de600a18
+# %% ../nbs/all.ipynb #e3fcf8ba
 from .audio.blocks import *
+from .audio.cache import *
 from .audio.data import *
+from .audio.decode import *
+from .audio.events import *
 from .audio.models import *
 from .audio.predict import *
 from .audio.read import *

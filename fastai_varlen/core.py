@@ -9,7 +9,7 @@ import importlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -71,6 +71,16 @@ def check_share(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"`{name}` is a share from 0 to 1, not {value!r}.")
 
+# %% ../nbs/core.ipynb #75ce606d
+def run_starts(counts: NDArray) -> Ints:
+    "Where each run of that many entries starts, and where the last one ends."
+    return np.append(0, counts.cumsum(dtype=np.int64))
+
+
+def places_in_runs(counts: NDArray) -> Ints:
+    "0, 1, ... within each run."
+    return np.arange(counts.sum()) - np.repeat(run_starts(counts)[:-1], counts)
+
 # %% ../nbs/core.ipynb #d8031de7
 class SizeLimitError(ValueError):
     "The input is past one of `size_limits`."
@@ -92,14 +102,6 @@ class SizeLimits:
 
 # %% ../nbs/core.ipynb #4200fe91
 size_limits = SizeLimits()
-
-# %% ../nbs/core.ipynb #f7cc25e0
-@runtime_checkable
-class ChangesLens(Protocol):
-    "A transform or a layer whose result has another length than its input."
-
-    def out_lens(self, lens: Any) -> Any:
-        "The length of the result for each of `lens`; for a random transform, the longest that it can be."
 
 # %% ../nbs/core.ipynb #aa628216
 class NeedsLens:

@@ -262,7 +262,7 @@ def _takes_packed(body: nn.Module) -> bool:
     "Is it made of our layers? Any other gets a rectangle, whose padding a causal body never reads."
     return all(map(_takes_packed, body)) if isinstance(body, MaskedSequential) else getattr(body, "takes_packed", False)
 
-# %% ../../nbs/collab/models.ipynb #8a196a7c
+# %% ../../nbs/collab/models.ipynb #8717ea8b
 class NextItemModel(nn.Module):
     "A causal `body` over the items' vectors. A score is the dot product of its normalised output and the same vectors."
 
@@ -300,9 +300,8 @@ class NextItemModel(nn.Module):
         if not items.shape[1]:
             has_features = self.items.conts is not None
             return states @ (self.items.of(torch.arange(len(table), device=table.device)) if has_features else table).T
-        scores = candidates.unflatten(0, items.shape) @ (
-            x.with_steps(states).padded() if self.training else states[..., None]
-        )
+        queries = x.with_steps(states).padded() if self.training else states[..., None]
+        scores = candidates.unflatten(0, items.shape) @ queries
         return PackedTensor.from_padded(scores, lens).steps() if self.training else scores[..., 0]
 
 # %% ../../nbs/collab/models.ipynb #a4f5e7da
@@ -329,11 +328,12 @@ class NextItemTransformer(NextItemModel):
         body = _attention_body(n_factors, n_layers, dropout, n_heads, ks)
         super().__init__(catalog, body, n_factors, dropout=dropout)
 
-# %% ../../nbs/collab/models.ipynb #12da2c7c
+# %% ../../nbs/collab/models.ipynb #241641df
 class NextItemGRU(NextItemModel):
     "A `MaskedRNN` that reads forwards: the default next-item model."
 
     is_default = False  # Then it also takes the weights of the transformer, which was the default in version 0.1
+    n_rebuilds = 0  # Tells the learner to renew its optimizer
 
     def __init__(
         self,
@@ -351,6 +351,7 @@ class NextItemGRU(NextItemModel):
         if self.is_default and n_layers and isinstance(self.body[0], MaskedRNN):
             body = _attention_body(self.items.own.embedding_dim, n_layers, cast(nn.Dropout, self.stem[1]).p)
             self.body = MaskedSequential(body).to(self.items.own.weight).train(self.training)
+            self.n_rebuilds += 1
         super()._load_from_state_dict(state, prefix, *args)
 
 # %% ../../nbs/collab/models.ipynb #9f138ab8

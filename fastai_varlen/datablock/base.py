@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass
 from functools import reduce, wraps
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from fastai.data.block import TransformBlock
@@ -30,10 +30,7 @@ from ..loaders.planned import check_arguments, loader_argument_names
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/datablock/base.ipynb #3fa00a49
-Method = TypeVar("Method", bound=Callable)
-
-
+# %% ../../nbs/datablock/base.ipynb #ee9cb2d5
 def argument_names(taker: Callable) -> set[str]:
     "The arguments that a function or a class takes by name. A loader's may start with `val_`."
     if isinstance(taker, type) and issubclass(taker, TfmdDL):
@@ -49,11 +46,11 @@ def pop_arguments(kwargs: dict[str, Any], taker: Callable) -> dict[str, Any]:
     return {name: kwargs.pop(name) for name in sorted(argument_names(taker)) if name in kwargs}
 
 
-def factory(*takers: Any) -> Callable[[Method], Method]:
+def factory(*takers: Any) -> Callable[[Callable], Any]:
     """Decorate a class method whose `**kwargs` go to `takers`, so that it refuses any other argument.
     The arguments of the first taker and of each dataclass join its signature, and so its documentation."""
 
-    def decorate(method: Method) -> Method:
+    def decorate(method: Callable) -> Any:
         @wraps(method)
         def checked(cls: type, *args: Any, **kwargs: Any) -> Any:
             known = (argument_names(one) for one in (method, *takers, kwargs.get("dl_type") or method))

@@ -134,7 +134,7 @@ def test_mistakes_are_refused():
 def test_a_cache_holds_audio_for_training_and_decodes_nothing_again(monkeypatch):
     dls = bird_dls(birds(secs=(1, 1.5, 2)), cache="cache", item_tfms=AddNoise(), batch_tfms=SeqNormalize(), **ALL_TRAIN)
     first = in_order(dls.train, epoch=0)
-    monkeypatch.setattr(source.read, "open_audio", None)
+    monkeypatch.setattr(source, "open_audio", None)
     assert not torch.equal(first, in_order(dls.train, epoch=1)) and len(list(Path("cache").glob("*.windows"))) == 6
 
 

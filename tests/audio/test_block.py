@@ -17,7 +17,7 @@ from fastai_varlen.all import (
     read_audio,
     seq_learner,
 )
-from fastai_varlen.audio.read import Decoder
+from fastai_varlen.audio.decode import Decoder
 from tests.audio.sounds import FORMATS, SPEC, SR, birds, tone, write
 from tests.toys import quiet
 

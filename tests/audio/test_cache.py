@@ -11,7 +11,8 @@ import torch
 
 from fastai_varlen.all import MelSpec, SeqNormalize, WindowCache
 from fastai_varlen.audio import blocks as source
-from fastai_varlen.audio.read import open_audio
+from fastai_varlen.audio import cache as cache_module
+from fastai_varlen.audio.decode import open_audio
 from tests.audio.sounds import SPEC, SR, bird_dls, birds, chirp, in_order, inputs, tone, write
 
 
@@ -39,7 +40,7 @@ def decodes(monkeypatch, tmp_path):
         return paths
 
     log.touch()
-    monkeypatch.setattr(source.read, "open_audio", logged)
+    monkeypatch.setattr(source, "open_audio", logged)
     return taken
 
 
@@ -82,7 +83,7 @@ def test_entries_depend_on_every_setting_and_the_format(monkeypatch):
     variants = [{}, {"secs": 0.9}, {"hop_secs": 0.4}, {"tail": "shift"}, {"fill": "repeat"}, {"spec": other_spec}]
     for kwargs in [*variants, {"spec": None}, {"spec": None, "sr": 4000}]:
         assert torch.equal(in_order(train_dl(cache="cache", **kwargs)), in_order(train_dl(**kwargs)))
-    monkeypatch.setattr(source, "CACHE_FORMAT", 0)
+    monkeypatch.setattr(cache_module, "CACHE_FORMAT", 0)
     in_order(train_dl(cache="cache"))
     assert len(entries()) == 9
 
@@ -110,8 +111,8 @@ def test_damaged_entries_are_rebuilt(spec):
 
 def failing_after(n_rows, fail, monkeypatch):
     """Call `fail` when `n_rows` of an entry have been written."""
-    checksum = source._checksum
-    monkeypatch.setattr(source, "_checksum", lambda *args: fail() if args[1] == n_rows else checksum(*args))
+    checksum = cache_module._checksum
+    monkeypatch.setattr(cache_module, "_checksum", lambda *args: fail() if args[1] == n_rows else checksum(*args))
 
 
 def test_a_kill_leaves_no_entry_and_no_lock_behind(monkeypatch):

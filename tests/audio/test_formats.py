@@ -9,7 +9,7 @@ import pytest
 import soundfile as sf
 
 from fastai_varlen.all import AudioFileError, audio_windows, get_audio_files, read_audio, read_header
-from fastai_varlen.audio import read as packets
+from fastai_varlen.audio import decode as packets
 from tests.audio.encode import RECORDINGS, encode, join, plain_decode
 from tests.audio.sounds import SR, bird_dls, chirp, cut_off, tone, write
 
