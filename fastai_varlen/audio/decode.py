@@ -18,7 +18,6 @@ from dataclasses import dataclass, field
 from functools import wraps
 from itertools import chain, dropwhile
 from os import PathLike
-from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import av
