@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from .core import Dim, TensorSeq, plain, retyped
 from .dicts import is_dict
 from ..core import Ints, size_limits
 from ..draws import describe_item
+from ..packed.tensor import Layout, PackedTensor
 
 # %% auto #0
 __all__ = []
@@ -85,7 +85,7 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], dim: Dim) -> Ints:
     return table
 
 
-def _check_padding_size(lens: Ints, width: int, size: int) -> None:
+def check_padding_size(lens: Ints, width: int, size: int) -> None:
     "Raise if items of these lengths make a batch of `size` bytes that is nearly all padding."
     if (real := size * (lens.sum() / len(lens) / width)) > 0.1 * size:
         return
@@ -125,13 +125,6 @@ class Rows:
         dtype = reduce(torch.promote_types, dtypes) if in_torch else np.result_type(*dtypes)
         return cls(arrays, shapes[:, axes], axes, dtype)
 
-    @classmethod
-    def split(cls, steps: Tensor, lens: list[int]) -> Rows:
-        "Views of the items that lie end to end in `steps`."
-        flat = as_array(steps)
-        items = [flat[stop - n : stop] for stop, n in zip(accumulate(lens), lens)]
-        return cls(items, np.array(lens)[:, None], (0,), flat.dtype)
-
     def __len__(self) -> int:
         return len(self.arrays)
 
@@ -157,7 +150,7 @@ class Rows:
         for axis, width in zip(self.axes, widths):
             shape[axis + 1] = width
         if (size := math.prod(shape) * self.dtype.itemsize) > size_limits.padding_bytes:
-            _check_padding_size(self.lens.prod(1), math.prod(widths), size)
+            check_padding_size(self.lens.prod(1), math.prod(widths), size)
         return first.new_empty(shape, dtype=self.dtype) if isinstance(first, Tensor) else np.empty(shape, self.dtype)
 
     def pad_into(self, batch: Any, value: float, side: str = "right") -> None:
@@ -176,12 +169,15 @@ class Rows:
         "Where each item begins in its row of `batch`, on each time axis."
         return ([batch.shape[axis + 1] for axis in self.axes] - self.lens) * (side == "left")
 
-    def concat(self) -> Tensor:
-        "The steps of NumPy items with one time axis, end to end: `(steps, ...)`."
+    def packed(self) -> PackedTensor:
+        "NumPy items with one time axis, in one copy. Time is the slowest axis in memory."
         order = (*self.axes, *(axis for axis in range(self.arrays[0].ndim) if axis not in self.axes))
         items = [item.transpose(order) for item in self.arrays] if self.axes[0] else self.arrays
-        steps = np.empty((self.lens.sum(), *items[0].shape[1:]), self.dtype)
-        return torch.from_numpy(np.concatenate(items, out=steps, casting="unsafe"))
+        places = Layout.of(self.lens[:, 0].copy())
+        steps = np.empty((places.size, *items[0].shape[1:]), self.dtype)
+        np.concatenate(items, out=steps, casting="unsafe")
+        row = steps.transpose([order.index(axis) for axis in range(len(order))])[None]
+        return PackedTensor(torch.from_numpy(row), places, 0, self.axes[0] + 1)
 
 # %% ../../nbs/batch/rows.ipynb #33e4bceb
 class PaddingValueError(ValueError, RuntimeError):

@@ -222,14 +222,18 @@ def _whole_batches(dl: SequenceDL) -> Callable[[Ints], tuple] | None:
     # The usual batch, of zero-padded sequences and their labels, has a shortcut
     pad, with_lens = (shapers := dl.shaper.pick(kinds)).get(0), _lens_for(dl) or dl.lens_asked
     is_usual = isinstance(xs, Ragged) and all(isinstance(column, cols.LabelColumn) for column in labels)
-    padder = None
-    if is_usual and len(shapers) == 1 and isinstance(pad, PadBatch) and pad.packs and not collate.keywords["packed"]:
-        padder = xs.padder() if (pad.value, pad.side, pad.max_len, pad.dim) == (0, "right", None, xs.dim) else None
+    is_usual = is_usual and len(shapers) == 1 and isinstance(pad, PadBatch) and pad.packs
+    is_usual = is_usual and (pad.value, pad.side, pad.max_len, pad.dim) == (0, "right", None, xs.dim)
+    packs = is_usual and collate.keywords["packed"]
+    padder = is_usual and not packs and xs.padder()
 
     def fetch(idxs: Ints) -> tuple:
-        if not padder or (batch := padder(idxs)) is None:
+        if packs and len(set(xs.lens[idxs].tolist())) > 1:
+            x = xs.take(idxs).packed()
+        elif padder and (batch := padder(idxs)) is not None:
+            x = Padded.create(xs.as_kind(batch), xs.lens[idxs], xs.dim) if with_lens else xs.as_kind(batch)
+        else:
             return tuple(collate([column.take(idxs) for column in (xs, *labels)], kinds))
-        x = Padded.create(xs.as_kind(batch), xs.lens[idxs], xs.dim) if with_lens else xs.as_kind(batch)
         return x, *[column.take(idxs) for column in labels]
 
     return fetch

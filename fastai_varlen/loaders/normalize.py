@@ -90,6 +90,7 @@ class SeqNormalize(PaddedTransform):
 
     order = 99  # As `Normalize`: after the augmentations
     takes_packed = property(lambda self: type(self).encode_padded is SeqNormalize.encode_padded)  # Not in a subclass
+    is_random = property(lambda self: type(self) is not SeqNormalize)  # Else the loader need seed no generator
 
     def __init__(
         self,
@@ -135,9 +136,9 @@ class SeqNormalize(PaddedTransform):
         if self.split_idx not in (None, split_idx) or not any(isinstance(x, PackedTensor) for x in fields):
             return super().__call__(batch, split_idx)
         for at, x in enumerate(fields[: self.n_inp]):
-            if isinstance(x, PackedTensor) and (steps := x.steps()).is_floating_point():
-                mean, std = self._shaped(steps, list(steps.shape[1:]), at)
-                fields[at] = x.with_steps((steps - mean).div_(std))
+            if isinstance(x, PackedTensor) and (row := x.row).is_floating_point():
+                mean, std = self._shaped(row, [1 if axis in x.axes else n for axis, n in enumerate(row.shape)][1:], at)
+                fields[at] = x._like((row - mean).div_(std))
         return like_sample(batch, fields)
 
     def _shaped(self, like: Tensor, shape: list[int], field: int) -> list[Tensor]:

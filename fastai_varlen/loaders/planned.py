@@ -9,7 +9,7 @@ import copy
 import difflib
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import islice, repeat
@@ -491,7 +491,9 @@ def finisher(self: PlannedDL, epoch: int, transform: Callable | None = None) -> 
             batch = move_dicts(to_device(batch, device), device)
         if not self.after_batch.fs:
             return batch
-        with DrawScope(self.seed, epoch, keys, self.describe) as scope, scope.seeded_globals(1, device):
+        may_draw = any(getattr(tfm, "is_random", True) for tfm in self.after_batch.fs.items)
+        scope = DrawScope(self.seed, epoch, keys, self.describe)
+        with scope, scope.seeded_globals(1, device) if may_draw else nullcontext():
             return (transform or self.after_batch)(batch)
 
     return finish

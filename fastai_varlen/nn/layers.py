@@ -216,6 +216,8 @@ class MaskedMeanPool(MaskedLayer):
     "The mean of each item's real steps."
 
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
+        if isinstance(x, PackedTensor) and x.dtype.is_floating_point:
+            return x.mean(-1)
         total = fill_padding(x, lens).to(torch.promote_types(x.dtype, torch.float32)).sum(-1)
         return (total / real_lens(x, lens).clamp(min=1)[:, None]).to(x.dtype)
 
@@ -226,6 +228,8 @@ class MaskedMaxPool(MaskedLayer):
     def forward(self, x: Tensor, lens: Tensor | None = None) -> Tensor:
         if has_no_steps(x):
             return x.sum(-1)
+        if isinstance(x, PackedTensor):
+            return x.amax(-1)
         return torch.where(real_lens(x, lens)[:, None] > 0, fill_padding(x, lens, -torch.inf).amax(-1), 0)
 
 # %% ../../nbs/nn/layers.ipynb #48450497

@@ -164,7 +164,14 @@ def _expand_as(func: Callable, x: Tensor, other: Tensor) -> Any:
     return x * torch.ones_like(other, dtype=x.dtype)
 
 # %% ../../nbs/packed/rules.ipynb #e5463889
-@_rule("permute transpose swapaxes swapdims mT movedim moveaxis")
+@_rule("transpose swapaxes swapdims mT")
+def _transpose(func: Callable, x: Packed, dim0: int = -2, dim1: int = -1) -> Packed:
+    row = x.row.transpose(dim0, dim1)
+    swapped = {dim0 % row.ndim: dim1 % row.ndim, dim1 % row.ndim: dim0 % row.ndim}
+    return Packed(row, x.places, *(swapped.get(axis, axis) for axis in x.axes))
+
+
+@_rule("permute movedim moveaxis")
 def _permute(func: Callable, x: Packed, *args: Any, **kwargs: Any) -> Packed:
     order = func(torch.empty(tuple(range(x.ndim))), *args, **kwargs).shape  # each size names its axis
     return Packed(x.row.permute(order), x.places, order.index(x.batch_dim), order.index(x.time_dim))
@@ -390,6 +397,23 @@ def _extreme(func: Callable, x: Any, dim: Any = None, keepdim: bool = False) -> 
     return both[1] if name.startswith("arg") else getattr(torch.return_types, name)(both)
 
 
+def _is_small(x: Packed) -> bool:
+    "May `x` take the ways with the fewest calls? They scatter, so on a GPU their sums would differ from run to run."
+    return x.row.is_cpu and x.row.numel() < tensor.SMALL and x.places.longest <= tensor.SUMMED_AT_ONCE
+
+
+@_rule("sum mean amax amin")
+def _reduce_small(func: Callable, x: Packed, dim: Dims = None, keepdim: bool = False) -> Any:
+    lens, time = x.places.lens, x.time_dim
+    if (others := _over_time(x, dim)) is None or not (_is_small(x) and lens.all()):
+        return NotImplemented
+    row, items = _precise(x._compact().row), torch.from_numpy(np.arange(len(lens)).repeat(lens))
+    row = func(row, others, True) if others else row
+    out = row.new_full((*row.shape[:time], len(lens), *row.shape[time + 1 :]), math.nan)  # which ties with no step
+    out = out.scatter_reduce(time, _along(x, time, items).expand(row.shape), row, func.__name__, include_self=False)
+    return _pooled(x, out.to(x.dtype), dim, keepdim)
+
+
 @_rule("softmax log_softmax")
 def _softmax(func: Callable, x: Packed, dim: Any = None, *, _stacklevel: int = 3, dtype: Any = None) -> Any:
     if _over_time(x, dim) is None:
@@ -524,6 +548,24 @@ def _conv_without_gaps(x: Packed, weight: Tensor, bias: Tensor | None, dilation:
     return x._like(_guarded(out[None].mT, places, 2), places)
 
 
+def _conv_small(x: Packed, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, ends: tuple) -> Packed:
+    "For a small row, where the care of gaps would take longer than gathering every window for one product."
+    old, n_taps = x.places, weight.shape[2]
+
+    def plan() -> tuple[Ints, Tensor]:
+        lens = np.where(old.lens > 0, (old.lens + (sum(ends) - (n_taps - 1) * dilation - 1)) // stride + 1, 0)
+        _check_lens(x, lens < 1, f"a window of {(n_taps - 1) * dilation + 1}")
+        steps = ranges(0 * lens, lens) * stride + (np.arange(n_taps) * dilation - ends[0])[:, None]
+        is_real = (steps >= 0) & (steps < old.lens.repeat(lens))
+        return lens, torch.from_numpy(np.where(is_real, steps + old.starts.repeat(lens), old.size).ravel())
+
+    lens, index = old.once((n_taps, stride, dilation, ends), plan)
+    row = F.pad(x.row.squeeze(0), (0, 1))  # padding reads this zero
+    windows = row.gather(1, index.expand(len(row), -1)).view(len(row) * n_taps, -1)
+    out = weight.flatten(1) @ windows if bias is None else torch.addmm(bias[:, None], weight.flatten(1), windows)
+    return x._like(out[None], old.spaced(0, lens=lens))
+
+
 def _contiguously(conv: Callable, *args: Any) -> Tensor:
     return conv(args[-1].contiguous(), args[0].contiguous(), *args[1:-1])
 
@@ -539,6 +581,8 @@ def _conv(func: Callable, x: Any, weight: Tensor, bias: Any = None, stride: Any 
     ends = [((span - 1) // 2, span // 2) if same else (pad, pad) for span, pad in zip(spans, pads)]
     if groups == 1 and max(*spans, *strides) == 1 and not any(pads):
         return _with_weights(x, lambda row: F.linear(row.movedim(1, -1), weight.flatten(1), bias).movedim(-1, 1))
+    if groups == 1 and x.ndim == 3 and _is_small(x) and 0 < x.places.n_real * max(weight.shape) < tensor.SMALL:
+        return _conv_small(x, weight, bias, strides[1], skips[1], ends[1])
     if not x.row.is_cpu or (groups > 1 and weight.shape[:2] == (groups, 1)):
         run = _channels_last(x, F.conv2d, _kernel(x, weight), bias, strides, "same" if same else pads, skips, groups)
     elif groups > 1 or x.row.numel() < tensor.SMALL or x.dtype.itemsize < 4 or torch.is_autocast_enabled("cpu"):
@@ -602,7 +646,7 @@ def _adaptive_pool(func: Callable, x: Packed, output_size: Any, return_indices: 
     ((height, count),), time = _pairs(x, output_size, of_height=[1]), x.time_dim
     if return_indices or not count or not _is_image(x, func) or not x.dtype.is_floating_point:
         return NotImplemented
-    reduce = partial(_sum, torch.mean) if "avg" in func.__name__ else partial(_extreme, torch.amax)
+    reduce: Callable = torch.mean if "avg" in func.__name__ else partial(_extreme, torch.amax)
     if count == height == 1:
         return reduce(x, list(range(2, x.ndim)), True)
     # Each window, and they may overlap, becomes an item

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -173,7 +174,10 @@ class _Snapshot:
     def __init__(self, model: nn.Module, device: torch.device):
         self.device, self.host_state = device, torch.get_rng_state()
         self.device_state = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-        modules = [one for one in model.modules() if "_initialize_hook" not in vars(one)]  # lazy ones are built once
+        modules = [model]
+        for module in modules:  # `model.modules()` would also make their names
+            modules += [one for one in module._modules.values() if one is not None]
+        modules = [one for one in modules if "_initialize_hook" not in vars(one)]  # lazy ones are built once
         self.tables = [(table, table.copy()) for one in modules for table in (vars(one), one._buffers) if table]
         buffers = (buffer for one in modules if one.training for buffer in one._buffers.values())
         self.values = [(one, one.clone()) for one in buffers if type(one) is Tensor]
@@ -220,6 +224,7 @@ class Runner:
         self.reason: str | None = None  # Why the model runs in groups
         self.alone = False  # Would it mix the items of a rectangle, as `x.mean()` does? Then a group is one item
         self.whole = False  # Train BatchNorm on one padded group, as each process must if they share statistics
+        self.watches_slices = False  # That slows every call, so it starts only once a pass has failed without it
 
     @property
     def level(self) -> int:
@@ -240,7 +245,7 @@ class Runner:
         try:
             # An in-place operation must not reach the caller's tensors, which a second pass would need
             own_args, own_kwargs = tensor.map_arguments(_copy, (args, kwargs))
-            with _SizesInSlices():
+            with _SizesInSlices() if self.watches_slices else nullcontext():
                 out = forward(*own_args, **own_kwargs)
             out = out if type(out) is Tensor else tree_map(_output, out)
             if (reason := trace.refusal) is None and not trace.asked_size:
@@ -255,6 +260,9 @@ class Runner:
         finally:
             tensor.current_trace.reset(token)
         before.restore()
+        if not self.watches_slices:
+            self.watches_slices = True
+            return self(forward, *args, **kwargs)
         self.alone |= trace.mixes_items
         out = self._in_groups(forward, args, kwargs, packed, self.alone)
         self.reason = reason or tensor.SIZE_AS_NUMBER  # only now, since an error in groups too is the model's own

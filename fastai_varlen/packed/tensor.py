@@ -217,7 +217,7 @@ class Move:
 
 # %% ../../nbs/packed/tensor.ipynb #8b508d55
 Indices = namedtuple("Indices", "places items starts offsets lens")
-_SUMMED_AT_ONCE = 1024  # Longer items are summed in two stages, to keep their rounding error small
+SUMMED_AT_ONCE = 1024  # Longer items are summed in two stages, to keep their rounding error small
 
 
 class Layout:
@@ -261,7 +261,11 @@ class Layout:
 
     @cached_property
     def places(self) -> Ints:
-        return ranges(self.starts, self.lens)
+        return np.arange(self.size) if self.size == self.n_real else ranges(self.starts, self.lens)
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.lens.tolist())
 
     @cached_property
     def time_size(self) -> Any:
@@ -283,9 +287,9 @@ class Layout:
         at, steps = self.on(row.device), row.movedim(axis, 0)
         places, offsets, values = at.places, at.offsets, steps.reshape(self.size, math.prod(steps.shape[1:]))
         values = values.to(torch.promote_types(row.dtype, torch.float32))
-        if self.lens.max() > _SUMMED_AT_ONCE:
-            counts = -(-self.lens // _SUMMED_AT_ONCE)
-            firsts = np.repeat(self.lens.cumsum() - self.lens, counts) + ranges(0 * counts, counts) * _SUMMED_AT_ONCE
+        if self.longest > SUMMED_AT_ONCE:
+            counts = -(-self.lens // SUMMED_AT_ONCE)
+            firsts = np.repeat(self.lens.cumsum() - self.lens, counts) + ranges(0 * counts, counts) * SUMMED_AT_ONCE
             pieces, *rest = to_device(row.device, firsts, np.arange(len(firsts)), counts.cumsum() - counts)
             values, (places, offsets) = F.embedding_bag(places, values, pieces, mode="sum"), rest
         sums = F.embedding_bag(places, values, offsets, mode="sum").to(row.dtype)
@@ -510,8 +514,9 @@ class PackedTensor(Uneven):
 
     def _compact(self) -> PackedTensor:
         "The same with no gaps."
-        places = self.places if self.places.size == self.places.n_real else self.places.spaced(0)
-        return self._like(self._row_in(places), places)
+        if self.places.size == self.places.n_real:
+            return self
+        return self._like(self._row_in(places := self.places.spaced(0)), places)
 
     def per_item(self) -> Sequence[Tensor]:
         return self.row.split(np.stack([self.places.lens, self.places.room], 1).ravel().tolist(), self.time_dim)[::2]

@@ -28,7 +28,6 @@ from ..batch.rows import Array, Places, Rows, as_array, check_padding, check_sha
 from ..core import Ints, check_choice, check_count
 from ..draws import describe_item, item_uniforms
 from ..items.columns import field_lists, source_of
-from ..packed.tensor import PackedTensor
 
 # %% auto #0
 __all__ = ['Shaper', 'PadBatch', 'RepeatPad', 'Interpolate']
@@ -472,7 +471,7 @@ class ShapeFields(ItemTransform):
         if inputs and all(shapers[at].packs for at in inputs):
             rows = {at: shapers[at].cropped(columns[at], places) for at in inputs}
             if all(isinstance(one.arrays[0], np.ndarray) and one.lens.min() < one.lens.max() for one in rows.values()):
-                shaped = {at: PackedTensor.from_steps(r.concat(), r.lens[:, 0], r.axes[0]) for at, r in rows.items()}
+                shaped = {at: one.packed() for at, one in rows.items()}
         for at in shapers.keys() - shaped.keys():
             asked = at < lens_for or (shapers[at].with_lens and (self.n_inp is None or at < self.n_inp))
             shaped[at] = shapers[at].shape(columns[at], kinds[at], places, asked and at not in targets)

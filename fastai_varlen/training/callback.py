@@ -36,7 +36,7 @@ from ..packed.run import Runner, asked_for, check_call_cost, inner_model
 from ..tfms.pad import is_text_padder
 from . import patches
 from .distributed import Processes
-from .feed import Feed, lens_asked, padders, reads_inputs, unpad_gathered
+from .feed import Feed, HeldInput, lens_asked, padders, reads_inputs, unpad_gathered
 from .forms import FORMS, Layout, ModelCaller, choose_layout
 from .huggingface import ModelLoss, is_pretrained, setup_pretrained
 from .patches import find_callback
@@ -383,6 +383,11 @@ def _one_batch(cb: VarLenCallback, one_batch: Callable, i: int, b: object) -> No
         feed.release()
 
 
+def _set_device(cb: VarLenCallback, set_device: Callable, b: Any) -> Any:
+    is_there = cb.batch_feed and not cb.batch_feed.inputs.moves and type(b) is tuple and isinstance(b[0], HeldInput)
+    return b if is_there else set_device(b)
+
+
 def _do_one_batch(cb: VarLenCallback, do_one_batch: Callable) -> None:
     if cb.batch_feed:
         patches.ModelStandIn(cb.learn, cb.batch_feed.forward)
@@ -401,4 +406,4 @@ def _predict(cb: VarLenCallback, predict: Callable, /, *args: Any, **kwargs: Any
 
 
 _METHODS: dict[str, Any] = {"one_batch": _one_batch, "show_results": _show_results, "predict": _predict}
-_METHODS |= {"_do_one_batch": _do_one_batch, "_call_one": patches.call_event}
+_METHODS |= {"_set_device": _set_device, "_do_one_batch": _do_one_batch, "_call_one": patches.call_event}

@@ -262,7 +262,8 @@ class Feed:
             self.after_backward(learn)
         elif not learn.yb:  # fastai would pass over the batch, and say nothing
             raise ValueError("The batch has no target to learn from. Add a target block, or give each dict `labels`.")
-        learn.loss = plain(learn.loss) if learn.yb else learn.loss  # the recorder is slow on fastai's subclass
+        if learn.yb:  # each call on fastai's subclass is slow
+            learn.loss, learn.loss_grad = plain(learn.loss), plain(learn.loss_grad)
 
     def after_backward(self, learn: Learner) -> None:
         "If the result is NaN because an item is, name the item. Any earlier, the host would wait for the device."

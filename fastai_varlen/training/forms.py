@@ -100,7 +100,7 @@ def model_arguments(fields: Sequence, form: str, names: Sequence[str], describe:
 def extent_of(field: object) -> Extent | None:
     "Where the real steps of an input are, or would be if it were padded."
     if isinstance(field, PackedTensor):
-        return Extent(field.lens, field.time_dim - 1, "right", (int(field.lens.max()),))
+        return Extent(field.lens, field.time_dim - 1, "right", (field.places.longest,))
     return field.extent if isinstance(field, Padded | DictBatch) else None
 
 

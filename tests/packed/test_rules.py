@@ -16,7 +16,7 @@ LENS = 13, 6, 29, 8  # as many items as channels, so that no axis is told by its
 
 
 class Op(nn.Module):
-    """`run(x, *layers)`, after a convolution that leaves gaps with other values than zero."""
+    """`run(x, *layers)`, after a convolution that in a large row leaves gaps with other values than zero."""
 
     def __init__(self, run, *layers):
         super().__init__()
@@ -161,13 +161,6 @@ RULED = {
 }
 
 
-@pytest.fixture(params=["small", "large"])
-def any_size(request, monkeypatch):
-    """Large rows take other ways than small ones."""
-    if request.param == "large":
-        monkeypatch.setattr("fastai_varlen.packed.tensor.SMALL", 0)
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
 @pytest.mark.parametrize("name", RULED)
 def test_a_rule_gives_what_each_item_gets_alone(name, any_size):
@@ -211,7 +204,7 @@ BY_ITEM = {
 
 
 @pytest.mark.parametrize("name", BY_ITEM)
-def test_other_operations_run_item_by_item(name):
+def test_other_operations_run_item_by_item(name, any_size):
     torch.manual_seed(0)
     runner = check(BY_ITEM[name]())
     assert runner.level == 2, runner.reason

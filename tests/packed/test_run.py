@@ -84,7 +84,7 @@ def test_batches_come_through_workers():
 
 
 @pytest.mark.parametrize("lens", [(0, 6, 0, 9, 0), (0, 0)])
-def test_an_empty_item_stays_empty_and_pools_to_zero(lens):
+def test_an_empty_item_stays_empty_and_pools_to_zero(lens, any_size):
     convs = nn.Sequential(nn.Conv1d(4, 4, 5, 2, 2), nn.ConstantPad1d(2, 0), nn.Conv1d(4, 4, 3), nn.MaxPool1d(2))
     rnn, attention = nn.GRU(4, 4, batch_first=True, bidirectional=True), nn.MultiheadAttention(8, 2, batch_first=True)
 
@@ -99,7 +99,19 @@ def test_an_empty_item_stays_empty_and_pools_to_zero(lens):
     torch.testing.assert_close(out, torch.stack(expected))
 
 
-def test_nan_stays_with_its_item():
+def test_steps_that_tie_at_zero_get_the_whole_gradient_of_their_maximum(any_size):
+    items = [torch.tensor([steps], requires_grad=True) for steps in ([0.0, -1, 0], [0.0])]
+    PackedTensor.from_items(items).amax(-1).sum().backward()
+    assert [item.grad[item == 0].sum() for item in items] == [1, 1] and items[0].grad[0, 1] == 0
+
+
+@pytest.mark.parametrize("channels", [2, 8])
+def test_a_convolution_refuses_another_number_of_channels(channels, any_size):
+    with pytest.raises(RuntimeError):
+        nn.Conv1d(channels, 3, 3)(PackedTensor.from_items(some_items(6, 10)))
+
+
+def test_nan_stays_with_its_item(any_size):
     items, net = some_items(), nn.Sequential(nn.Conv1d(4, 16, 5, padding=2), nn.MaxPool1d(3, 1, 1))
     items[1][0, -1] = torch.nan
     out = net(PackedTensor.from_items(items))
@@ -139,9 +151,10 @@ def test_autocast_and_fastais_tensor_types(width):
     assert all(weights.grad.isfinite().all() for weights in model.parameters())
 
 
-def test_a_second_derivative():
+@pytest.mark.parametrize("width", [15, 1500])
+def test_a_second_derivative(width):
     net = nn.Sequential(nn.Conv1d(4, 16, 3, padding=1), nn.Tanh(), nn.Conv1d(16, 2, 3, 2), nn.Tanh()).double()
-    items = [item.double().requires_grad_() for item in some_items(5, 1500, 7)]
+    items = [item.double().requires_grad_() for item in some_items(5, width, 7)]
 
     def penalty(total):
         slopes = torch.autograd.grad(total, items, create_graph=True)
