@@ -8,11 +8,11 @@ from __future__ import annotations
 import difflib
 import re
 import unicodedata
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import time, timedelta
-from types import ModuleType
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import numpy as np
@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 # %% ../nbs/tables.ipynb #7d43c87e
-def _pyarrow() -> ModuleType:
-    return require("pyarrow", "arrow")
+_pyarrow = partial(require, "pyarrow", "arrow")
 
 
 def _is_one_of(value: object, *names: str) -> bool:
@@ -155,6 +154,14 @@ def is_several(cell: object) -> TypeGuard[Iterable]:
     return isinstance(cell, Iterable) and not isinstance(cell, str | bytes) and getattr(cell, "ndim", 1) > 0
 
 
+def check_one_each(values: Any, n: int | None, argument: str) -> None:
+    "Raise unless `values` has one for each of `n` items, in their order. A dict would give its keys."
+    is_listed = is_several(values) and isinstance(values, Collection) and not isinstance(values, Mapping | Set)
+    if not (is_listed and len(values) and n in (None, len(values))):
+        found = f"{len(values)} values" if is_listed else f"a {type(values).__name__}"
+        raise ValueError(f"`{argument}` is {found}. Give a list with one for each{f' of {n} items' if n else ''}.")
+
+
 def boxed(values: Iterable) -> NDArray:
     "An array with one of `values` in each element, whatever their shapes."
     return np.fromiter(values, object)
@@ -197,8 +204,8 @@ def column_names(df: pd.DataFrame, columns: Hashable | Sequence[Hashable], argum
 
 
 def is_nameless(name: Hashable) -> bool:
-    "Is it what pandas calls a column that has no header, such as a saved index?"
-    return str(name).startswith("Unnamed: ")
+    "Is it what pandas or Arrow calls a column that has no header, such as a saved index?"
+    return str(name).startswith(("Unnamed: ", "__index_level_"))
 
 # %% ../nbs/tables.ipynb #5946aba1
 def blank_cells(column: pd.Series) -> NDArray[np.bool_]:
@@ -246,7 +253,8 @@ def require_filled(column: pd.Series, way_out: str = "Fill it or drop the row.")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d*)?)")
 _NULLABLE = dict.fromkeys(("floating", "mixed-integer-float", "decimal"), "Float64")
 _NULLABLE |= {"integer": "Int64", "boolean": "boolean"}
-_TRUTH = {"true": True, "yes": True, "y": True, "1": True, "false": False, "no": False, "n": False, "0": False}
+_SETS = ("false no n 0 train training", "true yes y 1 valid val validation dev", "test testing")
+_SET_NUMBERS = {word: number for number, words in enumerate(_SETS) for word in words.split()}
 
 
 def read_cell(cell: Any) -> Any:
@@ -294,13 +302,13 @@ def plain_array(column: pd.Series) -> NDArray:
     return column.to_numpy(getattr(column.dtype, "numpy_dtype", None) if column.dtype.kind in "biuf" else None)
 
 
-def read_flags(column: pd.Series) -> pd.Series:
-    "True and False, 1 and 0, or yes and no, as nullable booleans."
+def read_sets(column: pd.Series) -> pd.Series:
+    "0 for training, 1 for validation and 2 for the test, from flags of the validation rows or the names of the sets."
     codes, cells = pd.factorize(column.mask(blank_cells(column)))
-    truths = [_TRUTH.get(plain_spelling(str(cell)).removesuffix(".0")) for cell in cells]
-    problem = ". It must hold only True and False, 1 and 0, or yes and no. For folds, pass it as `fold_col`."
-    refuse_rows(column, np.array([*(truth is None for truth in truths), False])[codes], problem)
-    return pd.Series(pd.array([*truths, None], "boolean")[codes], column.index, name=column.name)
+    sets = [_SET_NUMBERS.get(plain_spelling(str(cell)).removesuffix(".0")) for cell in cells]
+    problem = ". It must hold only True and False, or train, valid and test. For folds, pass it as `fold_col`."
+    refuse_rows(column, np.array([*(one is None for one in sets), False])[codes], problem)
+    return pd.Series(pd.array([*sets, None], "Int8")[codes], column.index, name=column.name)
 
 # %% ../nbs/tables.ipynb #83c5d3b5
 def as_seconds(cell: object) -> float:
@@ -314,6 +322,14 @@ def as_seconds(cell: object) -> float:
         return float(text)
     except ValueError:  # pandas writes a duration as "0 days 00:00:01"
         return pd.to_timedelta(text, errors="coerce").total_seconds() if " day" in text else np.nan
+
+
+def refuse_dates_as_digits(column: pd.Series) -> None:
+    "From 20240131 to 20240201 is one day, and not 70."
+    for format, low, high in (("%Y%m%d", 19000101, 21001231), ("%Y%m", 190001, 210012)):
+        may_be = column.dtype.kind in "iuf" and column.between(low, high).all() and (column // 100).nunique() > 1
+        if may_be and pd.to_datetime(column.astype(np.int64).astype(str), format=format, errors="coerce").notna().all():
+            raise ValueError(f"{shown(column.name)} holds dates. Use `pd.to_datetime(column.astype(str), {format=})`.")
 
 
 def read_times(column: pd.Series, order_only: bool = False) -> pd.Series:

@@ -216,9 +216,9 @@ class Catalog:
 # %% ../../nbs/collab/interactions.ipynb #50be608f
 _ROLES = {  # Earlier names win
     "user_col": "user uid customer cust visitor member account client listener reader viewer buyer person session",
-    "item_col": "item iid product sku movie film song track article book game video episode recipe artist",
+    "item_col": "item iid product sku movie film song track article book game video episode recipe artist asin isbn",
 }
-_NO_IDS = ("rating", "score", "label", "clicked", "count", "weight", "time", "timestamp", "date")
+_NO_IDS = r"(.*[ _])?(rating|score|label|clicked|count|weight|time(stamp)?|ts|date|at|event|action|type|kind|index)"
 
 
 def _named_column(df: pd.DataFrame, role: str, taken: Iterable[Hashable]) -> Hashable:
@@ -227,12 +227,13 @@ def _named_column(df: pd.DataFrame, role: str, taken: Iterable[Hashable]) -> Has
     return next((name for one in patterns for name in names if re.fullmatch(one, tables.plain_spelling(name))), None)
 
 
-def _could_be_ids(column: pd.Series) -> bool:
-    "Is it neither nameless, nor times, nor measurements?"
+def _could_be_ids(df: pd.DataFrame, name: Hashable) -> bool:
+    "Is it neither nameless, nor times, nor measurements, nor the ids of the rows?"
+    are_row_ids = (column := df[name]).is_unique and len(df) > 20 and df.shape[1] > 2
     is_dated = column.head(20).astype(str).str.match(r"\d{4}-\d\d-\d\d($|[ T])").any() or column.dtype.kind == "m"
     has_fractions = column.dtype.kind == "f" and (column % 1 > 0).any()
-    is_misnamed = is_nameless(column.name) or tables.plain_spelling(str(column.name)) in _NO_IDS
-    return not (is_dated or has_fractions or is_misnamed)
+    is_misnamed = is_nameless(name) or re.fullmatch(_NO_IDS, tables.plain_spelling(str(name)))
+    return not (is_dated or has_fractions or is_misnamed or are_row_ids)
 
 
 def id_columns(df: pd.DataFrame, user_col: Hashable, item_col: Hashable) -> list[pd.Series]:
@@ -243,7 +244,7 @@ def id_columns(df: pd.DataFrame, user_col: Hashable, item_col: Hashable) -> list
         found |= {} if (name := _named_column(df, role, found.values())) is None else {role: name}
     for role in [role for role in given if role not in found]:
         found[role] = next((name for name in df if name not in found.values()), None)
-        if found[role] is None or not _could_be_ids(df[found[role]]):
+        if found[role] is None or not _could_be_ids(df, found[role]):
             fix = f"Pass `{role}=`, or for a saved index read the file with `index_col=0`. {MISREAD}"
             raise ValueError(f"Cannot tell the user and the item among {list(df)}. {fix}")
     if found["user_col"] == found["item_col"]:
@@ -353,7 +354,7 @@ class Interactions:
             raise ValueError('Folds are drawn at random, not by time. To accept that, pass `split="ratio"`.')
         if how != "ratio" and self.timed:
             return self._parts(_parts_in_turn(self.counts, valid_pct, test_pct, how != "time"), 2 + bool(test_pct))
-        repeats = _repeats(self.pair_keys(), keep_last=False)
+        repeats = _repeats(pairs := self.pair_keys(), keep_last=False)
         counts = self.where(~repeats).counts
         parts = _parts_in_turn(counts, 0 if n_folds else valid_pct, test_pct, just_one=how != "ratio")
         users = np.repeat(np.arange(len(counts)), counts)
@@ -361,8 +362,10 @@ class Interactions:
             has_spare = (parts == 0) & (np.bincount(users, parts == 0) > 1)[users]
             parts[has_spare & (np.cumsum(parts == 0) % n_folds == fold)] = 1
         parts = parts[np.argsort(split_rng(seed).integers(2**32, size=len(users)) | users << 32, kind="stable")]
-        if repeats.any():  # all events of a pair go where its first goes, or validation would ask for what was trained
-            parts = parts[pd.Index(self.pair_keys()[~repeats]).get_indexer(self.pair_keys())]
+        if seed is None:  # whatever the order of the rows
+            parts = parts[np.sort(pairs[~repeats]).searchsorted(pairs)]
+        elif repeats.any():  # all events of a pair go together, or validation would ask for what was trained
+            parts = parts[pd.Index(pairs[~repeats]).get_indexer(pairs)]
         return replace(self, drawn=True, repeats=False)._parts(parts, 2 + bool(test_pct))
 
     def split_by(self, parts: ArrayLike) -> tuple[Interactions, ...]:

@@ -37,7 +37,7 @@ from ..datablock.base import FactoryDataLoaders, factory
 from ..datablock.splits import SET_NAMES, TableSplit
 from ..loaders.planned import PlannedDL, view_loaders
 from ..packed.run import asked_for, inner_model
-from ..tables import as_table, blank_rows, find_column, is_several, read_times, shown, spelling
+from ..tables import as_table, blank_rows, find_column, has_column, is_several, read_times, shown, spelling
 from ..training.callback import VarLenCallback
 from ..training.learner import SeqLearner
 from ..training.patches import evaluating
@@ -228,9 +228,7 @@ class RankingDataLoaders(Versioned, FactoryDataLoaders):
         first = train(wgts=wgts, **{"shuffle": True} | kwargs)
         shared = {name: kwargs[name] for name in ("num_workers", "pin_memory", "timeout", "seed") if name in kwargs}
         val = shared | {"after_batch": first.after_batch, "do_setup": False, "cold": given.cold} | val
-        kind: Callable = (
-            FullEvalDL if given.val_n_neg is None else partial(loaders.SampledEvalDL, n_neg=given.val_n_neg)
-        )
+        kind: Any = FullEvalDL if given.val_n_neg is None else partial(loaders.SampledEvalDL, n_neg=given.val_n_neg)
         dls = first, *(kind(rows, val_bs, **val) for rows in rest)
         return cls(*dls, path=given.path, device=given.device or default_device(), export_seen=given.export_seen)
 
@@ -402,13 +400,22 @@ def _item_codes(dls: Any, lists: Sequence[OneOrMore], where: Callable[[int], str
     return [run[run >= 0] for run in np.split(codes, ends)[:-1]]
 
 
+def _items_by_user(dls: Any, table: Any, names: pd.Index) -> list[pd.Index]:
+    "For each of `names`, the item ids in that user's rows."
+    users, items = dls.catalog.users.listed(table), dls.catalog.items.listed(table)
+    rows = users.to_series().groupby(users.to_numpy(), sort=False).indices
+    return [items[rows.get(name, [])] for name in names]
+
+
 def _shortlists(dls: Any, candidates: Any, names: pd.Index, strict: bool) -> list[Ints]:
     "The distinct codes to choose from for each of `names`."
-    items = dls.catalog.items
+    users, items = dls.catalog.users, dls.catalog.items
+    if hasattr(candidates, "columns") and has_column(as_table(candidates), users.name):  # each user's own
+        candidates = _items_by_user(dls, candidates, names)
     if isinstance(candidates, pd.Series) and not isinstance(candidates.index, pd.RangeIndex):
         candidates = candidates if all(map(items.is_one, candidates)) else candidates.to_dict()
     if isinstance(candidates, Mapping) and items.name not in candidates:
-        candidates = [candidates[name] for name in names if name in candidates]
+        candidates = [items.listed(candidates[name]) for name in names if name in candidates]
     is_listed = isinstance(candidates, list | tuple | np.ndarray | Tensor) and not items.is_one(candidates)
     lists = list(candidates) if is_listed else items.listed(candidates).tolist()
     if all(singles := list(map(items.is_one, lists))):
@@ -454,7 +461,7 @@ def recommend(
     k: int = 10,  # Items for each user; one with fewer left gets fewer
     *,
     histories: Iterable | None = None,  # In place of `users`: for each, a list of the item ids seen, oldest first
-    candidates: OneOrMore = None,  # Choose only among these items: one list for all, or one for each
+    candidates: OneOrMore = None,  # Choose only among these items: a list for all, one for each, or a table of pairs
     exclude: str | pd.DataFrame | None = "auto",  # Leave out a user's items of `"all"` parts, `"train"`, or a table
     unknown: str = "raise",  # Or `"popular"`: an unknown user gets the items with most training interactions
 ) -> pd.DataFrame:
@@ -486,9 +493,12 @@ def recommend(
     scores, items = np.full((len(names), k), np.nan, np.float32), np.full((len(names), k), -1)
     scores[known], items[known] = _best(model, dl, k, dls.known_items)
     strangers = np.flatnonzero(~known)
-    for key, among in {id(lists[row]): lists[row] for row in strangers}.items():  # each list is sorted once
-        best = among[np.argsort(-dls.popularity[among], kind="stable")[:k]]
-        items[[row for row in strangers if id(lists[row]) == key], : len(best)] = best
+    seen = _items_by_user(dls, exclude, names[strangers]) if hasattr(exclude, "columns") else [[]] * len(strangers)
+    ranked = {id(lists[row]): lists[row] for row in strangers}  # each list is sorted once
+    ranked = {key: codes[np.argsort(-dls.popularity[codes], kind="stable")] for key, codes in ranked.items()}
+    for row, theirs in zip(strangers, _item_codes(dls, seen, str, strict=False)):
+        best = np.setdiff1d(ranked[id(lists[row])][: k + len(theirs)], theirs, assume_unique=True)[:k]
+        items[row, : len(best)] = best
     at, ranks = np.nonzero(items >= 0)
     columns = names[at], ranks + 1, item_ids.values[items[at, ranks]], scores[at, ranks]
     return pd.DataFrame(dict(enumerate(columns))).set_axis([user_ids.name, "rank", item_ids.name, "score"], axis=1)
@@ -517,11 +527,6 @@ class RankingLearner(SeqLearner):
         return rows.show_results(batch, scores, max_n, **kwargs)
 
 # %% ../../nbs/collab/learner.ipynb #a4019002
-_NEXT_ITEM_MODELS = {
-    "transformer": models.NextItemTransformer,
-    "attention": models.NextItemTransformer,
-    "gru": NextItemGRU,
-}
 _LARGE_MODEL = 2**23  # Weights
 
 
@@ -538,8 +543,8 @@ def _built_in(dls: RankingDataLoaders, name: str | None, config: dict[str, Any])
         model = NextItemGRU(dls.catalog, **config)
         model.is_default = True
         return model
-    check_choice("model", name := name or "transformer", [*_NEXT_ITEM_MODELS, "popular"])
-    return _NEXT_ITEM_MODELS[name](dls.catalog, **config)
+    check_choice("model", name, (None, "gru", "transformer", "attention", "popular"))
+    return (NextItemGRU if name == "gru" else models.NextItemTransformer)(dls.catalog, **config)
 
 
 def _defaults(dls: RankingDataLoaders, model: nn.Module, loss_func: Any) -> dict[str, Any]:
@@ -561,9 +566,7 @@ def _defaults(dls: RankingDataLoaders, model: nn.Module, loss_func: Any) -> dict
 # %% ../../nbs/collab/learner.ipynb #a928b7a2
 def ranking_learner(
     dls: RankingDataLoaders,  # Or `HistoryDataLoaders`
-    model: nn.Module
-    | str
-    | None = None,  # `None` is a `RankingDot`, or for histories `"gru"`; `"transformer"`; `"popular"`
+    model: nn.Module | str | None = None,  # Or `"popular"`; for histories `"gru"` (the default) or `"transformer"`
     *,
     n_factors: int = 64,  # Of a built-in model
     config: Mapping[str, object] | None = None,  # Its other arguments, such as `n_layers` and `dropout`

@@ -467,9 +467,8 @@ class ShortlistDL(CandidatesDL):
         super().__init__(dataset, bs, **kwargs)
 
     def fetch(self, idxs: Ints) -> Batch:
-        users, items = self.dataset.users[idxs], np.full((len(idxs), self.width), -1)
-        for row, idx in zip(items, idxs):
-            row[: len(self.shortlists[idx])] = self.shortlists[idx]
+        users, lists = self.dataset.users[idxs], [self.shortlists[idx] for idx in idxs]
+        items = padded_runs(np.concatenate(lists), np.array(list(map(len, lists))), self.width, -1).numpy()
         masked, pairs = items < 0, items * len(users) + np.arange(len(users))[:, None]
         for rows, codes in (part.of_users(users) for part in self.dataset.data.masked):
             masked |= np.isin(pairs, codes.astype(np.int64) * len(users) + rows)
@@ -477,10 +476,8 @@ class ShortlistDL(CandidatesDL):
         return *self.dataset.inputs(idxs, items.clip(0), self.frozen), labels
 
 # %% ../../nbs/collab/loaders.ipynb #4c60507d
-class HistoryWindows:
+class HistoryWindows(UserRows):
     "Each user's run, cut from its end into windows of up to `max_len` steps. A step's target is the item after it."
-
-    split_idx = 0
 
     def __init__(self, data: Interactions, max_len: int | None = 50):
         check_count("max_len", 1 if max_len is None else max_len)
@@ -493,24 +490,14 @@ class HistoryWindows:
         self.lens = np.minimum(ends, size)
         self.firsts = data.starts[self.users] + ends - self.lens
 
-    @property
-    def catalog(self) -> Catalog:
-        return self.data.catalog
-
     def places(self, idxs: Ints) -> Ints:
         "Where the steps of those windows are in `data`, one window after another."
         return np.repeat(self.firsts[idxs], self.lens[idxs]) + places_in_runs(self.lens[idxs])
 
-    def describe(self, idx: int) -> str:
-        return self.catalog.users.describe(self.users[idx])
-
     def new_empty(self) -> HistoryWindows:
         return HistoryWindows(self.data.new_empty(), self.max_len)
 
-    def __len__(self) -> int:
-        return len(self.users)
-
-    def __getitem__(self, idx: int) -> list[Hashable]:
+    def __getitem__(self, idx: int) -> Any:
         return self.catalog.items.decode(self.data.item_codes[self.places(np.array([idx]))])
 
 # %% ../../nbs/collab/loaders.ipynb #970df2b0

@@ -9,6 +9,7 @@ import copy
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from typing import Any, TypeAlias, cast
 
@@ -151,7 +152,7 @@ def _index_times(x: Item) -> pd.Index | None:
         return None
     is_time = isinstance(index, pd.PeriodIndex) or index.dtype.kind in ("fmM" if index.name is None else "iufmM")
     is_time = is_time and index.is_monotonic_increasing and index.is_unique
-    return pd.Index(read_times(index.to_series())) if is_time else None
+    return pd.Index(read_times(index.to_series(), order_only=True)) if is_time else None
 
 # %% ../../nbs/datablock/blocks.ipynb #386c8ef6
 def pad_on_axis(pad: Any, dim: Dim | None) -> Shaper:
@@ -279,6 +280,19 @@ def beside(left: pd.DataFrame, right: pd.DataFrame, suffix: str = "_") -> pd.Dat
     return left.join(right.set_axis(left.index).rename(columns={name: f"{name}{suffix}" for name in left}))
 
 
+def _written_like(times: pd.DatetimeIndex, sample: Any) -> pd.Index:
+    "Dates in the form that the user's `sample` has, where that loses nothing."
+    if isinstance(sample, pd.Period):
+        return times.to_period(sample.freq)
+    if type(sample) is date and times.is_normalized:
+        return pd.Index(times.date, name=times.name)
+    form = isinstance(sample, str) and pd.tseries.api.guess_datetime_format(sample.removesuffix("Z"))
+    if not form or "%z" in form:  # an offset does not tell when the clock will change
+        return times
+    text = times.strftime(form).str[: len(sample.removesuffix("Z")) if "%f" in form else None]
+    return text + "Z" * sample.endswith("Z") if pd.to_datetime(text).equals(times.tz_localize(None)) else times
+
+
 @dataclass
 class StepTimes:
     "The time of every step of many items, one item after another."
@@ -329,11 +343,7 @@ class StepTimes:
             stride = pd.DateOffset(days=stride.n)  # a local day, in every version of pandas
         for count, rows in found[ahead > 0].groupby(ahead[ahead > 0]):
             found = found.mask(ahead == count, rows.map({last: last + stride * int(count) for last in rows.unique()}))
-        found, first = pd.Index(found), self.given[0]
-        form = isinstance(first, str) and found.dtype.kind == "M" and pd.tseries.api.guess_datetime_format(first)
-        if form and not ("%f" in form or "%z" in form) and pd.to_datetime(text := found.strftime(form)).equals(found):
-            return text
-        return found.to_period(first.freq) if isinstance(first, pd.Period) else found
+        return _written_like(pd.Index(found), self.given[0]) if found.dtype.kind == "M" else pd.Index(found)
 
 
 @dataclass

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from os import PathLike
@@ -33,7 +33,7 @@ from .blocks import PER_STEP, Inputs, StepTimes, ToSeq, beside, has_names
 from .features import CatChannels, OneHot, Static, ToChannels, ToStatic, static_table
 from .long_tables import Columns, Freq, TableReader, TimeAxis, id_array, table_reader
 from .splits import SET_NAMES, Split, TableSplit, run_splitter
-from .targets import Block, SeqTargetBlock, Targets, as_block, read_targets, trimmed_targets
+from .targets import Block, SeqTargetBlock, Targets, as_block, read_targets
 from ..draws import DrawScope, scan
 from ..items.arrow import ArrowSequences
 from ..items.columns import ColumnItems, field_lists, source_of
@@ -90,10 +90,15 @@ def _as_items(xs: Any, dim: Any, nan: str | float, target: object = None) -> Any
 
 def _trimmed(ys: Any, given: Inputs, inputs: Inputs) -> Any:
     'Per-step targets without the steps that `nan="trim"` cut off their inputs.'
-    if given is inputs or isinstance(ys, pd.DataFrame) or not is_several(ys) or len(cast(list, ys)) != len(given.xs):
+    full, lens = given.xs.lens, inputs.xs.lens
+    if (full == lens).all() or isinstance(ys, pd.DataFrame) or not is_several(ys) or len(cast(list, ys)) != len(lens):
         return ys
-    whole = boxed(ys.views() if isinstance(ys, Sequences) else ys)
-    return ys if (cut := trimmed_targets(whole, given.xs.lens, inputs.xs.lens)) is whole else list(cut)
+    whole: list = list(ys.views() if isinstance(ys, Sequences) else ys)
+    if all(is_several(y) and not isinstance(y, Set) and len(cast(list, y)) == n for y, n in zip(whole, full)):
+        return [y[:n] for y, n in zip(whole, lens)]
+    if all(isinstance(y, np.ndarray) and y.shape[-1:] == (n,) for y, n in zip(whole, full)):
+        return [y[..., :n] for y, n in zip(whole, lens)]
+    return ys
 
 
 def _read_targets(given: Inputs, ys: Any, source: ToSeq, how: Windowing, own: Options, **kwargs: Any) -> tuple:
@@ -327,7 +332,9 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
     lens, shares = inputs.xs.lens, [1, split.valid_pct, split.test_pct]
     if split.stratify is True and how.horizon:
         raise ValueError("A forecast has no classes for `stratify=True`. Give a value for each series instead.")
-    spans = (in_time := how.spans_in_time(inputs, split)) or [Windows.whole(lens).take(part) for part in split(lens, y)]
+    in_time, ids = how.spans_in_time(inputs, split), inputs.ids
+    ranks = None if ids is None or ids.empty else ids.groupby(list(ids), observed=True).ngroup().to_numpy()
+    spans = in_time or [Windows.whole(lens).take(part) for part in split(lens, y, ranks=ranks)]
     places, windows = [one.owners for one in spans], None
     how.check_filled(map(len, places), shares := shares if in_time else list(map(len, places)), lens)
     source = _fitted_source(source, inputs, spans[0], bool(how.horizon))
@@ -354,7 +361,7 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
         source.schema.forecast_channels = None  # A transformed channel may not be in its targets' units
     if windows is not None:
         table = pd.DataFrame({"item": windows.owners, "start": windows.starts, "end": windows.ends, "split": sets})
-        dls.windows = table if inputs.ids is None else beside(table, inputs.ids.iloc[windows.owners])
+        dls.windows = table if ids is None else beside(table, ids.iloc[windows.owners])
         if inputs.times is not None:
             first, last = (inputs.times.at(windows.owners, steps) for steps in (windows.starts, windows.ends - 1))
             dls.windows = beside(dls.windows, pd.DataFrame({first.name: first, f"{first.name}_end": last}))
@@ -362,7 +369,7 @@ def _assemble(cls: Any, inputs: Inputs, y: Any, source: ToSeq, split: Split, how
     return dls
 
 # %% ../../nbs/datablock/factories.ipynb #bf2f9e62
-def _later_items(items: Any, dls: SchemaDataLoaders) -> Any:
+def _later_items(items: Any, dls: SeqDataLoaders) -> Any:
     "`items` as a long table, a list or a store."
     is_frame, schema = isinstance(items, pd.DataFrame), dls.schema
     if dls._table is not None and (is_frame or arrow_table(items)):
@@ -379,7 +386,7 @@ def _later_items(items: Any, dls: SchemaDataLoaders) -> Any:
     return list(map(list, items)) if schema and first is not None and np.ndim(first) < len(schema.shape) else items
 
 
-def _read_samples(items: Sequence, dls: SchemaDataLoaders, with_static: bool, with_labels: bool) -> tuple[Inputs, Any]:
+def _read_samples(items: Sequence, dls: SeqDataLoaders, with_static: bool, with_labels: bool) -> tuple[Inputs, Any]:
     "Items that may be tuples `(x, static, y)`, and whose `x` may be a table of one item that holds the others too."
     source, table, parts = dls._source, dls.table, list[Inputs]()
 
@@ -404,109 +411,13 @@ def _read_samples(items: Sequence, dls: SchemaDataLoaders, with_static: bool, wi
         inputs.ids = None if len(ids) < len(xs) else pd.concat(ids) if len(ids) > 1 else ids[0]
     return inputs, others[with_static] if with_labels else None
 
-# %% ../../nbs/datablock/factories.ipynb #a92678e4
-class SchemaDataLoaders(Versioned, FactoryDataLoaders):
-    "The part of `SeqDataLoaders` that reads later items as the training items were read, also after an export."
+# %% ../../nbs/datablock/factories.ipynb #7e6fde4a
+class SeqDataLoaders(Versioned, FactoryDataLoaders):
+    "`DataLoaders` for sequences in arrays, in a table or in a stream."
 
     exported = ("_table", "_grid", "_getters", "is_windowed", "window_label")
     _table = _grid = _getters = window_label = cast(Any, None)
     is_windowed = False
-
-    @property
-    def _source(self) -> Any:
-        return next(map(source_of, field_lists(self.train_ds)), None)
-
-    @property
-    def _to_static(self) -> ToStatic | None:
-        return next((tfm for one in self.train_ds.tls for tfm in one.tfms.fs if isinstance(tfm, ToStatic)), None)
-
-    @property
-    def schema(self) -> Any:
-        "What the training items were."
-        return getattr(self._source, "schema", None)
-
-    @property
-    def table(self) -> TableReader | None:
-        return None if self._table is None else TableReader.from_dict(self._table)
-
-    def test_dl(
-        self,
-        test_items: Any,  # A list, a store or a stream of items; after `from_df`, a long table or a list of them
-        rm_type_tfms: int | Sequence[int] | None = None,  # How many of the first transforms to skip
-        with_labels: bool = False,  # Do the items have targets?
-        *,
-        static: Static | None = None,  # The items' static values, unless a table or pairs `(x, static)` give them
-        **kwargs: Any,  # For the loader
-    ) -> TfmdDL:
-        "A loader with a row for each whole item, or for a forecast its last window. From tables, it has their `ids`."
-        horizon, has_static = self.schema and self.schema.horizon, static is not None or self._to_static is not None
-        if is_stream(test_items):
-            if self.is_windowed or has_static:
-                raise TypeError("A stream gives whole items, without windows or static values. Pass a list.")
-            get = partial(_sample, **self._getters or {}, labelled=with_labels)
-            return stream_like(self.valid, ColumnStream(test_items, get), **kwargs)
-        if isinstance(test_items, ColumnItems):  # a loader's own, as `Interpretation` passes them
-            return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
-        if with_labels and (horizon or self.window_label):
-            raise ValueError("These targets come from windows. Use `predict_sequences`, or the factory's `test_pct`.")
-        items, is_trimmed = _later_items(test_items, self), with_labels and getattr(self._source, "nan", None) == "trim"
-        xs = (x[0] if isinstance(x, tuple) and x else x for x in (items if isinstance(items, list) else [items]))
-        if not (has_static or horizon or is_trimmed or (self._table and any(map(has_names, xs)))):
-            return super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
-        inputs, ys = self.read_inputs(items, static, with_labels)
-        dl = self.dl_of(inputs, self.cut(inputs) if horizon else None, ys, **kwargs)
-        vars(dl).update({"inputs": inputs} | ({} if inputs.ids is None else {"ids": id_array(inputs.ids)}))
-        return dl
-
-    def read_inputs(self, items: Any, static: Static | None = None, with_labels: bool = False) -> tuple[Inputs, Any]:
-        "Later items in any form that `test_dl` takes, and their targets."
-        items, source, needs_static = _later_items(items, self), self._source, self._to_static is not None
-        if static is not None and not needs_static:
-            raise ValueError("The loaders were made without static values. Leave out `static`.")
-        if isinstance(items, pd.DataFrame) and (table := self.table) is not None:
-            given, ys = table.read(table.rows(items), source, with_labels)
-            ys = None if ys is None else _later_targets(ys, self.train_ds)
-        elif isinstance(items, Sequences) and not (with_labels or (needs_static and static is None)):
-            given, ys = Inputs.of(items, source), None
-        else:
-            given, ys = _read_samples(items, self, needs_static and static is None, with_labels)
-        given.static = given.static if static is None else static_table(static, len(given.xs))
-        inputs = given.checked(source)
-        return inputs, _trimmed(ys, given, inputs) if self.schema and self.schema.target in PER_STEP else ys
-
-    def cut(self, inputs: Inputs, hop: int | None = None, every: bool = False) -> Windows:
-        "The windows that training would cut. A forecast has each item's last one, unless it is to have `every` one."
-        grid, lens = StepGrid(**self._grid | ({} if hop is None else {"hop": hop})), inputs.xs.lens
-        if not self.schema.horizon:
-            return (grid.covering() if self.schema.target in PER_STEP else grid).cut(lens)
-        for idx in np.flatnonzero(lens == 0):
-            raise ValueError(f"Item {idx} has no steps to forecast from. Leave it out.")
-        return Windows.whole(lens).before_targets(grid if every else replace(grid, hop=int(lens.max())), 0)
-
-    def dl_of(self, inputs: Inputs, windows: Windows | None = None, ys: Any = None, **kwargs: Any) -> TfmdDL:
-        "A test loader with a row for each of `windows`, or for each item."
-        columns = _input_columns(inputs, self._source, self._to_static, windows)
-        columns += [] if ys is None else [ys if isinstance(ys, np.ndarray) else boxed(ys)]
-        return super().test_dl(ColumnItems(columns), None, ys is not None, **kwargs)
-
-    def scores(self, learn: Learner, inputs: Inputs, windows: Windows, agg: Any, k: int = 3) -> list[Tensor]:
-        "For each item the scores of its `windows`, joined by `agg`, or with `None` a row for each."
-        scores, horizon = learn.get_preds(dl=self.dl_of(inputs, windows))[0], self.schema.horizon
-        if self.schema.target in PER_STEP:
-            return windows.join_steps(list(map(plain, scores)), agg, k=k)
-        scores = plain(scores).reshape(len(scores), horizon, -1).squeeze(-1) if horizon else plain(scores)
-        if agg is None:
-            return list(scores.split(np.bincount(windows.owners).tolist()))
-        return list(scores if horizon else torch.from_numpy(windows.join(scores.float().numpy(), agg, k=k)))
-
-    def item_scores(self, learn: Learner, item: Any) -> Tensor:
-        "The scores of one item from all of its windows, for `learn.predict`."
-        scores = self.scores(learn, inputs := self.read_inputs([item])[0], self.cut(inputs), "mean")[0]
-        return scores.flatten() if self.schema.horizon else scores
-
-# %% ../../nbs/datablock/factories.ipynb #7e6fde4a
-class SeqDataLoaders(SchemaDataLoaders):
-    "`DataLoaders` for sequences in arrays, in a table or in a stream."
 
     @classmethod
     @factory(Split, Windowing, Options, BucketDL)
@@ -612,3 +523,95 @@ class SeqDataLoaders(SchemaDataLoaders):
         kwargs |= {"n_batches": n_batches, "buffer_size": buffer_size, "seed": seed}
         (dls := _stream_loaders(cls, streams, block, own, **kwargs))._getters = getters
         return dls
+
+    @property
+    def _source(self) -> Any:
+        return next(map(source_of, field_lists(self.train_ds)), None)
+
+    @property
+    def _to_static(self) -> ToStatic | None:
+        return next((tfm for one in self.train_ds.tls for tfm in one.tfms.fs if isinstance(tfm, ToStatic)), None)
+
+    @property
+    def schema(self) -> Any:
+        "What the training items were."
+        return getattr(self._source, "schema", None)
+
+    @property
+    def table(self) -> TableReader | None:
+        return None if self._table is None else TableReader.from_dict(self._table)
+
+    def test_dl(
+        self,
+        test_items: Any,  # A list, a store or a stream of items; after `from_df`, a long table or a list of them
+        rm_type_tfms: int | Sequence[int] | None = None,  # How many of the first transforms to skip
+        with_labels: bool = False,  # Do the items have targets?
+        *,
+        static: Static | None = None,  # The items' static values, unless a table or pairs `(x, static)` give them
+        **kwargs: Any,  # For the loader
+    ) -> TfmdDL:
+        "A loader with a row for each whole item, or for a forecast its last window. From tables, it has their `ids`."
+        horizon, has_static = self.schema and self.schema.horizon, static is not None or self._to_static is not None
+        if is_stream(test_items):
+            if self.is_windowed or has_static:
+                raise TypeError("A stream gives whole items, without windows or static values. Pass a list.")
+            get = partial(_sample, **self._getters or {}, labelled=with_labels)
+            return stream_like(self.valid, ColumnStream(test_items, get), **kwargs)
+        if isinstance(test_items, ColumnItems):  # a loader's own, as `Interpretation` passes them
+            return super().test_dl(test_items, rm_type_tfms, with_labels, **kwargs)
+        if with_labels and (horizon or self.window_label):
+            raise ValueError("These targets come from windows. Use `predict_sequences`, or the factory's `test_pct`.")
+        items, is_trimmed = _later_items(test_items, self), with_labels and getattr(self._source, "nan", None) == "trim"
+        xs = (x[0] if isinstance(x, tuple) and x else x for x in (items if isinstance(items, list) else [items]))
+        if not (has_static or horizon or is_trimmed or (self._table and any(map(has_names, xs)))):
+            return super().test_dl(items, rm_type_tfms, with_labels, **kwargs)
+        inputs, ys = self.read_inputs(items, static, with_labels)
+        dl = self.dl_of(inputs, self.cut(inputs) if horizon else None, ys, **kwargs)
+        vars(dl).update({"inputs": inputs} | ({} if inputs.ids is None else {"ids": id_array(inputs.ids)}))
+        return dl
+
+    def read_inputs(self, items: Any, static: Static | None = None, with_labels: bool = False) -> tuple[Inputs, Any]:
+        "Later items in any form that `test_dl` takes, and their targets."
+        items, source, needs_static = _later_items(items, self), self._source, self._to_static is not None
+        if static is not None and not needs_static:
+            raise ValueError("The loaders were made without static values. Leave out `static`.")
+        if isinstance(items, pd.DataFrame) and (table := self.table) is not None:
+            given, ys = table.read(table.rows(items), source, with_labels)
+            ys = None if ys is None else _later_targets(ys, self.train_ds)
+        elif isinstance(items, Sequences) and not (with_labels or (needs_static and static is None)):
+            given, ys = Inputs.of(items, source), None
+        else:
+            given, ys = _read_samples(items, self, needs_static and static is None, with_labels)
+        given.static = given.static if static is None else static_table(static, len(given.xs))
+        inputs = given.checked(source)
+        return inputs, _trimmed(ys, given, inputs) if self.schema and self.schema.target in PER_STEP else ys
+
+    def cut(self, inputs: Inputs, hop: int | None = None, every: bool = False) -> Windows:
+        "The windows that training would cut. A forecast has each item's last one, unless it is to have `every` one."
+        grid, lens = StepGrid(**self._grid | ({} if hop is None else {"hop": hop})), inputs.xs.lens
+        if not self.schema.horizon:
+            return (grid.covering() if self.schema.target in PER_STEP else grid).cut(lens)
+        for idx in np.flatnonzero(lens == 0):
+            raise ValueError(f"Item {idx} has no steps to forecast from. Leave it out.")
+        return Windows.whole(lens).before_targets(grid if every else replace(grid, hop=int(lens.max())), 0)
+
+    def dl_of(self, inputs: Inputs, windows: Windows | None = None, ys: Any = None, **kwargs: Any) -> TfmdDL:
+        "A test loader with a row for each of `windows`, or for each item."
+        columns = _input_columns(inputs, self._source, self._to_static, windows)
+        columns += [] if ys is None else [ys if isinstance(ys, np.ndarray) else boxed(ys)]
+        return super().test_dl(ColumnItems(columns), None, ys is not None, **kwargs)
+
+    def scores(self, learn: Learner, inputs: Inputs, windows: Windows, agg: Any, k: int = 3) -> list[Tensor]:
+        "For each item the scores of its `windows`, joined by `agg`, or with `None` a row for each."
+        scores, horizon = learn.get_preds(dl=self.dl_of(inputs, windows))[0], self.schema.horizon
+        if self.schema.target in PER_STEP:
+            return windows.join_steps(list(map(plain, scores)), agg, k=k)
+        scores = plain(scores).reshape(len(scores), horizon, -1).squeeze(-1) if horizon else plain(scores)
+        if agg is None:
+            return list(scores.split(np.bincount(windows.owners).tolist()))
+        return list(scores if horizon else torch.from_numpy(windows.join(scores.float().numpy(), agg, k=k)))
+
+    def item_scores(self, learn: Learner, item: Any) -> Tensor:
+        "The scores of one item from all of its windows, for `learn.predict`."
+        scores = self.scores(learn, inputs := self.read_inputs([item])[0], self.cut(inputs), "mean")[0]
+        return scores.flatten() if self.schema.horizon else scores

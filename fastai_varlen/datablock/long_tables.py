@@ -52,6 +52,11 @@ class TableRows:
         if time_col is not None:
             self._read_times(self.column(time_col, "time_col"), order_only)
             values = cast(Any, tables.time_values(self.times)) * 1
+        if self.kind == "durations" and self.given.dtype.kind != "m":  # perhaps times of day
+            moves = pd.Series(values).groupby(owners).diff()
+            if (moves > 0).sum() > (moves < 0).sum() == (wraps := moves < -values.max() / 2).sum():
+                problem = ", after a later time. If midnight has passed, add the date. Otherwise sort the rows."
+                tables.refuse_rows(self.column(time_col, "time_col"), wraps, problem)
         if (np.diff(order := np.lexsort((values, owners))) < 0).any():
             parts: tuple = self.df, self.times, self.given, self.local
             self.df, self.times, self.given, self.local = (one if one is None else one.take(order) for one in parts)
@@ -131,7 +136,9 @@ def _as_freq(step: float, times: pd.Series) -> tuple[Any, Any]:
     if times.dtype.kind not in "mM":
         return (number := int(step) if step.is_integer() else step), number
     if times.dtype.kind == "M" and days > 28.4 and abs(step / _MONTH - months) < 0.05:
-        stride = offsets.MonthEnd(months) if times.dt.is_month_end.all() else pd.DateOffset(months=months)
+        kinds = offsets.MonthEnd, offsets.MonthBegin, offsets.BusinessMonthEnd, offsets.BusinessMonthBegin
+        fitting = (kind(months) for kind in kinds if all(map(kind().is_on_offset, times.unique())))
+        stride = next(fitting, pd.DateOffset(months=months))
         return offsets.MonthBegin(months).freqstr, stride
     if times.dtype.kind == "M" and days > 0.95 and abs(days - round(days)) < 0.05 * days:
         are_weekdays = round(days) == 1 and (times.dt.day_of_week.min(), times.dt.day_of_week.max()) == (0, 4)
@@ -191,6 +198,9 @@ class TimeAxis:
             raise ValueError(f"{found} Drop one, merge them with `freq=`, or give `id_col` more columns.")
         if not (self.is_complete and self.usual and rows.kind == self.kind):
             return
+        if len(steps := rows.intervals[rows.intervals > 0]) and np.median(steps) < self.usual / 2:
+            found = f"The training rows were a step of {_as_freq(self.usual, times)[0]!r} apart, and these are closer."
+            raise ValueError(f"{found} Resample them, or train with that step as `freq=`.")
         missing, allowed = (rows.intervals / self.usual).round().clip(min=1) - 1, 0.0
         if isinstance(self.stride, offsets.BusinessDay):  # weekends and holidays are no gaps
             days, allowed = times.dt.tz_localize(None).to_numpy("datetime64[D]"), 0.15 * len(times) + 2
@@ -264,8 +274,10 @@ def _other_columns(df: pd.DataFrame, taken: Sequence[Hashable]) -> Names:
     "The columns that hold values when the user names none."
     places = {at for name in taken for at in matching_columns(df, name)}
     names = [name for at, name in enumerate(df.columns) if at not in places]
-    for name in (name for name in names if tables.is_nameless(name) and not tables.blank_cells(df[name]).all()):
-        raise ValueError(f"Column {name!r} has no name. If it is a saved index, drop it or name the `value_cols`.")
+    for name in names:  # row numbers give away the label of a table that is sorted by it
+        is_index = name in ("index", "level_0") and df[name].dtype.kind == "i" and df[name].is_unique
+        if is_index or (tables.is_nameless(name) and not tables.blank_cells(df[name]).all()):
+            raise ValueError(f"Column {name!r} seems to be a saved index. Drop it, or name the `value_cols`.")
     return tuple(name for name in names if not tables.is_nameless(name))
 
 
@@ -282,8 +294,8 @@ def table_reader(df: pd.DataFrame, columns: Sequence[Columns], not_values: Seque
     def among(name: Hashable, others: Sequence[Hashable]) -> list[Hashable]:
         return [one for one in others if one == name or matching_columns(df, one) == matching_columns(df, name) != []]
 
-    if not targets:
-        raise ValueError("`y_col` must name the column of targets.")
+    if not targets or len(times) > 1:
+        raise ValueError("`y_col` must name the targets, and `time_col` one column at most. Join a date and its time.")
     for name in (name for name in (*values * (not is_forecast), *static, *cats) if among(name, targets)):
         raise ValueError(f"{name!r} is the target, so it cannot be an input too. To forecast it, pass `horizon=`.")
     if columns[3] is None:
@@ -321,6 +333,8 @@ class TableReader:
         rows = TableRows(df, self.id_cols, self.time_col, not needs_units)
         columns = [rows.column(name, "cat_cols") for name in self.cat_cols if name not in self.static_cols]
         categories = tuple(ColumnEncoder.fit(column, True) for column in columns)
+        if needs_units:
+            tables.refuse_dates_as_digits(rows.times)
         axis = TimeAxis.fit(rows, freq, settings["time_delta"])
         return replace(self, axis=axis, categories=categories, **settings), rows
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import inspect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from functools import partial
 from itertools import combinations
 from typing import Any, Self
 
@@ -17,9 +18,10 @@ import pandas as pd
 from fastcore.foundation import L
 from numpy.typing import ArrayLike, NDArray
 
+from .. import tables
 from ..core import Ints, check_count
-from .targets import Targets
-from ..tables import column_names, find_column, first_rows, is_several, item_values, read_flags, read_names
+from .targets import Targets, bands
+from ..tables import column_names, find_column, first_rows, is_several, item_values, read_names, read_sets
 
 # %% auto #0
 __all__ = ['GroupSplitter']
@@ -45,8 +47,6 @@ def _shares(valid_pct: float, test_pct: float) -> NDArray:
 def _count_labels(groups: Collection, labels: Sequence | None) -> tuple[Ints, list[Counter]]:
     "The number of each item's group, whatever the order of the items, and each group's count of each label."
     codes, names = pd.factorize(pd.Series(groups))
-    if (codes < 0).any():
-        raise ValueError(f"Item {codes.argmin()} has no group. Give it one, or leave it out.")
     codes = np.argsort(np.argsort([str(name) for name in names], kind="stable"))[codes]
     counts: list[Counter] = [Counter() for _ in names]
     for code, label in zip(codes.tolist(), [""] * len(codes) if labels is None else labels):
@@ -129,21 +129,15 @@ def _values(items: Sequence | pd.DataFrame, key: ItemKey, argument: str) -> pd.S
     return find_column(items, key, argument, by_position=False)
 
 
-@dataclass
-class GroupSplit:
-    "What `GroupSplitter` returns. A factory reads from it which column is for the split."
+def _group_split(items: Sequence | pd.DataFrame, group: ItemKey, label: ItemKey, **shares: Any) -> Splits:
+    groups = range(len(items)) if group is None else _read_groups(_values(items, group, "group"), len(items))
+    sets = split_groups(groups, None if label is None else _values(items, label, "label"), **shares)
+    return tuple(np.flatnonzero(sets == one).tolist() for one in range(3 if shares["test_pct"] else 2))
 
-    group: ItemKey
-    label: ItemKey
-    valid_pct: float
-    test_pct: float
-    seed: int | None
 
-    def __call__(self, items: Sequence | pd.DataFrame) -> tuple[list[int], ...]:
-        groups = range(len(items)) if self.group is None else read_names(_values(items, self.group, "group"), "groups")
-        labels = None if self.label is None else _values(items, self.label, "label")
-        sets = split_groups(groups, labels, self.valid_pct, self.test_pct, self.seed)
-        return tuple(np.flatnonzero(sets == one).tolist() for one in range(3 if self.test_pct else 2))
+def _settings_of(splitter: Any) -> dict[str, Any]:
+    "Those of a `GroupSplitter`, and none for any other splitter."
+    return splitter.keywords if getattr(splitter, "func", None) is _group_split else {}
 
 # %% ../../nbs/datablock/splits.ipynb #272d4388
 def GroupSplitter(
@@ -153,10 +147,10 @@ def GroupSplitter(
     valid_pct: float = 0.2,  # Share of the items to validate on
     test_pct: float = 0.0,  # Share for a third set, which becomes `dls[2]`
     seed: int | None = None,  # `None` is the factory's, or else gives the same split in every run
-) -> GroupSplit:
+) -> Splitter:
     "A `splitter` that keeps each group in one set, and each label's share in every set as even as the groups allow."
     _shares(valid_pct, test_pct)
-    return GroupSplit(group, label, valid_pct, test_pct, seed)
+    return partial(_group_split, group=group, label=label, valid_pct=valid_pct, test_pct=test_pct, seed=seed)
 
 # %% ../../nbs/datablock/splits.ipynb #3bc019f3
 def one_way_to_split(**arguments: object) -> None:
@@ -165,22 +159,18 @@ def one_way_to_split(**arguments: object) -> None:
         raise ValueError(f"{' and '.join(given)} each say how to split. Pass only one.")
 
 
-def run_splitter(splitter: Splitter, items: Sequence | pd.DataFrame, seed: int | None = None) -> Splits:
+def run_splitter(splitter: Any, items: Sequence | pd.DataFrame, seed: int | None = None) -> Splits:
     "What `splitter` makes of `items`. A `GroupSplitter` without a seed takes the factory's."
     if not callable(splitter):
         raise TypeError(f"`splitter` must be a function of the items, not {splitter!r:.40}. Pass indices as `splits`.")
-    if isinstance(splitter, GroupSplit) and splitter.seed is None:
-        splitter = replace(splitter, seed=seed)
-    return splitter(items)
+    return (partial(splitter, seed=seed) if _settings_of(splitter).get("seed", 0) is None else splitter)(items)
 
 
 def splitter_column(splitter: Splitter | None) -> Hashable:
     "The column that a `GroupSplitter` or fastai's `ColSplitter` splits by, or `None`."
-    if isinstance(splitter, GroupSplit):
-        return None if callable(splitter.group) else splitter.group
     if inspect.isfunction(splitter) and splitter.__qualname__.startswith("ColSplitter."):
         return inspect.getclosurevars(splitter).nonlocals["col"]
-    return None
+    return None if callable(group := _settings_of(splitter).get("group")) else group
 
 
 def _as_indices(splits: Splits, n: int) -> list[Ints]:
@@ -220,13 +210,17 @@ def keep_groups_whole(splits: Splits, groups: Collection) -> Splits:
 # %% ../../nbs/datablock/splits.ipynb #e8eae8be
 def _one_each(values: Collection, n: int, argument: str) -> list[pd.Series]:
     "A value for each item, as one column or several."
-    if not is_several(values) or len(values) != n:
-        got = f"{len(values)} values" if is_several(values) else repr(values)
-        raise ValueError(f"There are {n} items, and `{argument}` is {got}. Give one value for each item.")
+    tables.check_one_each(values, n, argument)
     if isinstance(values, pd.DataFrame):
         return [column for _, column in values.items()]
     cells = values.tolist() if hasattr(values, "tolist") else values
-    return [pd.Series([tuple(cell) if isinstance(cell, list) else cell for cell in cells], name=argument)]
+    name = getattr(values, "name", None) or argument
+    return [pd.Series([tuple(cell) if isinstance(cell, list) else cell for cell in cells], name=name)]
+
+
+def _are_amounts(column: pd.Series) -> bool:
+    "As strata, numbers that seldom repeat would all go to training, which needs one of each."
+    return column.dtype.kind in "iuf" and column.nunique() > max(len(column) / 2, 10)
 
 
 def _read_groups(groups: Collection, n: int) -> pd.Series:
@@ -279,8 +273,10 @@ class Split:
         elif self.fold != 0 and self._ways().get("fold_col") is None:
             raise ValueError(f"`fold={self.fold!r}` needs folds to choose from. Pass `n_folds=`.")
 
-    def __call__(self, items: Any, targets: Targets | Sequence | None = None, ids: Any = None) -> list[Ints]:
-        "`items` are for a splitter, and `targets` for `stratify=True`. `ids` free the split from the items' order."
+    def __call__(self, items: Any, targets: Any = None, ids: Any = None, ranks: Ints | None = None) -> list[Ints]:
+        """`items` are for a splitter, and `targets` for `stratify=True`. `ids` free the split from the items' order.
+        So do their `ranks`, but not under a seed, whose split must stay what it was."""
+        ranks = np.arange(len(items)) if ranks is None or self.seed is not None else ranks
         groups = None if self.groups is None else _read_groups(self.groups, len(items))
         names = groups if groups is not None or ids is None else pd.Series(ids)
         labels, valid_pct, test_pct = self._strata(targets, len(items)), self.valid_pct, self.test_pct
@@ -294,15 +290,16 @@ class Split:
                 raise ValueError("The split that was given has a test set already. Leave out `test_pct`.")
             test_pct *= len(items) / len(parts[0])
 
-        def among(rows: Ints) -> tuple[Collection, list | None]:
-            return range(len(rows)) if names is None else names.iloc[rows], labels and [labels[at] for at in rows]
+        def among(rows: Ints) -> tuple[Any, list | None]:
+            units = ranks[rows].argsort().argsort() if names is None else names.iloc[rows]
+            return units, labels and [labels[at] for at in rows]
 
         n, valid_pct = len(rows := parts[0]), 0 if self.is_given or self.n_folds else valid_pct
         if names is not None or labels or 0 < valid_pct * n < 1 or 0 < test_pct * n < 1:
             sets = split_groups(*among(rows), valid_pct, test_pct, self.seed)
         else:
-            ranks, n_valid = split_rng(self.seed).permutation(n).argsort(), int(valid_pct * n)
-            sets = np.select([ranks < n_valid, ranks < n_valid + int(test_pct * n)], [1, 2])
+            draws, n_valid = split_rng(self.seed).permutation(n).argsort()[among(rows)[0]], int(valid_pct * n)
+            sets = np.select([draws < n_valid, draws < n_valid + int(test_pct * n)], [1, 2])
         if self.n_folds:
             sets[sets == 0] = fold_groups(*among(rows[sets == 0]), self.n_folds, self.seed) == self.fold
         valid = parts[1] if self.is_given else rows[sets == 1]
@@ -311,8 +308,8 @@ class Split:
     def _strata(self, targets: Any, n: int) -> Any:
         if isinstance(self.stratify, bool | np.bool_ | None):
             return None if not self.stratify else targets.strata() if isinstance(targets, Targets) else list(targets)
-        columns = _one_each(self.stratify, n, "stratify")
-        return list(zip(*columns)) if len(columns) > 1 else columns[0].tolist()
+        columns = [bands(one) if _are_amounts(one) else one.tolist() for one in _one_each(self.stratify, n, "stratify")]
+        return list(zip(*columns)) if len(columns) > 1 else columns[0]
 
 # %% ../../nbs/datablock/splits.ipynb #054dda4f
 _ONE_SET = "An item must be wholly in one set and one group. If it is several items, give each its own id."
@@ -323,8 +320,8 @@ class TableSplit(Split):
     "A `Split` that may name columns. `read` turns those into a value for each item."
 
     group_col: Any = None  # A column such as the patient, or a list of them, whose values no two sets will share
-    valid_col: Hashable = None  # A column that is True for the items to validate on, in place of `valid_pct`
-    fold_col: Hashable = None  # Or a column of folds, of which `fold` is validated on
+    valid_col: Hashable = None  # A column that is True for the items to validate on, or says train, valid or test
+    fold_col: Hashable = None  # Or a column of folds, of which `fold` is validated on. `"test"` is held out
 
     def _ways(self) -> dict[str, object]:
         return super()._ways() | {"valid_col": self.valid_col, "fold_col": self.fold_col}
@@ -344,37 +341,33 @@ class TableSplit(Split):
             return item_values(read(find_column(df, name, argument)), owners, argument, _ONE_SET)
 
         found = {field.name: getattr(self, field.name) for field in fields(Split)}
+        is_drawn = not self.is_given and (self.valid_pct or self.test_pct or self.n_folds)
         one_way_to_split(groups=self.groups, group_col=self.group_col)
         if names := column_names(df, self.group_col, "group_col"):
             groups = pd.DataFrame({name: values(name, "group_col").to_numpy() for name in names})
             found["groups"] = groups if len(names) > 1 else groups.iloc[:, 0]
-        elif (
-            len(id_cols) > 1
-            and self.groups is None
-            and not self.is_given
-            and (self.valid_pct or self.test_pct or self.n_folds)
-        ):
+        elif len(id_cols) > 1 and self.groups is None and is_drawn:
             for name in (one for one in id_cols if 1 < find_column(df, one, "id_col").nunique() <= owners.max()):
                 fix = f"Pass `group_col={name!r}` to keep them together, or `group_col={list(id_cols)}` to split them."
                 raise ValueError(f"Several items have the same {name!r}, which would be on both sides. {fix}")
         if isinstance(self.stratify, str):
             found["stratify"] = values(self.stratify, "stratify", lambda column: column)
         if self.splitter is not None:
-            rows = df.iloc[first_rows(owners)]
-            rows = rows.reset_index([name for name in rows.index.names if name not in (None, *rows)]).reset_index(
-                drop=True
-            )
+            levels = [name for name in df.index.names if name not in (None, *df)]
+            rows = df.iloc[first_rows(owners)].reset_index(levels).reset_index(drop=True)
             if isinstance(name := splitter_column(self.splitter), str):  # fastai's splitter needs the exact name
                 rows[name] = values(name, "splitter").to_numpy()
             found |= {"splitter": None, "splits": run_splitter(self.splitter, rows, self.seed)}
         elif self.valid_col is not None:
-            if not (is_valid := values(self.valid_col, "valid_col", read_flags).to_numpy(bool)).any():
-                raise ValueError(f"Column {self.valid_col!r} is True for no item. Pass `valid_pct=0` for `valid_col`.")
-            found["splits"] = ~is_valid, is_valid
+            if not ((sets := values(self.valid_col, "valid_col", read_sets).to_numpy(int)) == 1).any():
+                fix = "Name those to validate on `valid`, or pass `valid_pct=0` in its place."
+                raise ValueError(f"`valid_col={self.valid_col!r}` is True for no item. {fix}")
+            found["splits"] = [sets == one for one in range(sets.max() + 1)]
         elif self.fold_col is not None:
             folds = values(self.fold_col, "fold_col")
             if not (is_valid := ((folds == self.fold) | (folds.astype(str) == str(self.fold))).to_numpy(bool)).any():
                 choices = folds.unique().tolist()[:20]
                 raise ValueError(f"Column {self.fold_col!r} has no `fold={self.fold!r}`. Choose one of {choices}.")
-            found |= {"splits": (~is_valid, is_valid), "fold": 0}
+            sets = np.select([is_valid, folds.astype(str).str.lower() == "test"], [1, 2])
+            found |= {"splits": [sets == one for one in range(sets.max() + 1)], "fold": 0}
         return Split(**found)

@@ -289,7 +289,7 @@ class _EncodedWindows(StoredColumn):
         return self.targets.windows.lens
 
     def item(self, idx: int) -> Tensor:
-        return self.tfm(self.targets.window(idx))
+        return self.tfm(self.targets[idx])
 
     def take(self, idxs: Ints) -> Rows:
         return Rows.of([self.item(idx) for idx in idxs.tolist()], 0)
@@ -361,7 +361,7 @@ def _weights(cells: Iterable[Mapping | Iterable]) -> dict[Hashable, float]:
     return merged
 
 
-def _bands(amounts: Sequence[float] | NDArray) -> list[int]:
+def bands(amounts: Sequence[float] | NDArray | pd.Series) -> list[int]:
     return np.ceil(pd.Series(amounts, dtype=float).rank(pct=True) * _N_BANDS).fillna(0).astype(int).tolist()
 
 # %% ../../nbs/datablock/targets.ipynb #82018ce4
@@ -400,10 +400,10 @@ class Targets:
             if to_steps.is_multi_hot:
                 return [np.flatnonzero(y.any(0)) for y in steps]
             if to_steps.has_values:
-                return _bands([pd.Series(y.ravel(), dtype=float).mean() for y in steps])
+                return bands([pd.Series(y.ravel(), dtype=float).mean() for y in steps])
             return [list(map(_label, pd.unique(y[~pd.isna(y)]).tolist())) for y in steps]
         if self.kind == "regression":
-            return _bands(ys.reshape(len(ys), -1)[:, 0])
+            return bands(ys.reshape(len(ys), -1)[:, 0])
         return [np.flatnonzero(row) for row in ys] if ys.ndim == 2 and ys.dtype.kind in "biuf" else list(ys)
 
     def merge(self, rows: Iterable[Sequence[int]], describe: Callable[[int], str] | None = None) -> Targets:
@@ -443,17 +443,6 @@ def _as_array(ys: Any) -> NDArray:
         if (array := np.array(cells)).dtype.kind in "biuf":
             return array
     return boxed(cells) if any(map(is_several, cells)) else plain_array(pd.Series(cells, dtype=object))
-
-
-def trimmed_targets(ys: NDArray, full: Ints, lens: Ints) -> NDArray:
-    "If `ys` has a target for each of the `full` steps, only the first `lens` of them."
-    if np.array_equal(full, lens) or not all(is_several(y) and not isinstance(y, Set) for y in ys):
-        return ys
-    if all(len(y) == steps for y, steps in zip(ys, full)):
-        return boxed([y[:steps] for y, steps in zip(ys, lens.tolist())])
-    if all(isinstance(y, np.ndarray) and y.shape[-1] == steps for y, steps in zip(ys, full)):
-        return boxed([y[..., :steps] for y, steps in zip(ys, lens.tolist())])
-    return ys
 
 
 def _is_label_set(y: Collection) -> bool:
@@ -639,10 +628,7 @@ def read_targets(
 ) -> Targets:
     "The values, the block and so the kind of a factory's targets."
     ys = list(ys.views()) if isinstance(ys, Sequences) else from_arrow(ys)
-    if not (n := len(ys) if is_several(ys) and isinstance(ys, Collection) else 0) or (
-        lens is not None and n != len(lens)
-    ):
-        raise ValueError(f"`ys` is {n} target(s). Give one for each{'' if lens is None else f' of {len(lens)}'}.")
+    tables.check_one_each(ys, None if lens is None else len(lens), "ys")
     if vocab is not None and y_block is not None:
         raise ValueError("Pass `vocab` or `y_block`, not both. A block takes a vocabulary of its own.")
     names = list(map(_label, ys.columns)) if isinstance(ys, pd.DataFrame) and ys.columns.dtype.kind != "i" else None

@@ -55,20 +55,20 @@ def fill_missing(x: NDArray, nan: Any = "raise", dim: Any = -1, means: Any = Non
     if not isinstance(nan, str):
         return np.where(known, x, nan).astype(x.dtype)
     channels = np.moveaxis(filled := x.copy(), dim[-1] if isinstance(dim, tuple) else dim, -1)
-    has_means = means is not None and means.shape == channels.shape[:-1]
-    for at in np.ndindex(channels.shape[:-1]):
-        if not np.isfinite((channel := channels[at])[0]) and (nan == "carry" or not np.isfinite(channel).any()):
-            channel[0] = means[at] if has_means else np.nan
-        gaps, steps = np.flatnonzero(~np.isfinite(channel)), np.flatnonzero(np.isfinite(channel))
-        if not len(steps):
-            raise ValueError(f"A channel of {describe_item()} has no values to fill from. Pass a number as `nan=`.")
-        if nan == "linear":
-            elapsed = np.arange(len(channel)) if times is None else times - times[0]
-            channel[gaps] = np.interp(elapsed[gaps], elapsed[steps], channel[steps])
-        elif nan in ("ffill", "carry"):
-            channel[gaps] = channel[steps[np.maximum(np.searchsorted(steps, gaps) - 1, 0)]]
-        else:
-            channel[gaps] = channel[steps].mean()
+    if means is not None and means.shape == channels.shape[:-1]:  # the first step of a channel that has none to take
+        has_one = np.isfinite(channels[..., :1] if nan == "carry" else channels).any(-1)
+        channels[..., 0] = np.where(has_one, channels[..., 0], means)
+    if not (known := np.isfinite(channels)).any(-1).all():
+        raise ValueError(f"A channel of {describe_item()} has no values to fill from. Pass a number as `nan=`.")
+    steps = np.arange(channels.shape[-1]) if times is None or nan != "linear" else times - times[0]
+    if nan == "linear":
+        for at in np.ndindex(channels.shape[:-1]):
+            channels[at][~known[at]] = np.interp(steps[~known[at]], steps[known[at]], channels[at][known[at]])
+    elif nan == "mean":
+        np.copyto(channels, channels.mean(-1, keepdims=True, where=known), where=~known)
+    else:
+        latest = np.maximum.accumulate(np.where(known, steps, known.argmax(-1, keepdims=True)), -1)
+        channels[...] = np.take_along_axis(channels, latest, -1)
     return filled
 
 # %% ../../nbs/items/missing.ipynb #10b0184e

@@ -237,9 +237,7 @@ class TargetWindows:
     def __len__(self) -> int:
         return len(self.windows.lens)
 
-    def window(self, idx: int) -> NDArray:
-        owner, start, steps = (int(column[idx]) for column in self.windows)
-        return self.targets[owner][start : start + steps]
-
-    def __getitem__(self, which: int | NDArray) -> NDArray | TargetWindows:
-        return replace(self, windows=self.windows.take(which)) if isinstance(which, np.ndarray) else self.window(which)
+    def __getitem__(self, which: Any) -> Any:
+        "One window's targets, or for indices or a mask those windows."
+        owner, start, steps = taken = self.windows.take(which)
+        return replace(self, windows=taken) if np.ndim(owner) else self.targets[int(owner)][start : start + steps]

@@ -97,10 +97,7 @@ class Task:
         is_one = self.n_inp == 1 + bool(self.n_static)
         x = as_padded(self.inputs[0]) if is_one and isinstance(self.inputs[0], Padded | Tensor) else None
         if x is None or not isinstance(x.data, Tensor) or x.data.ndim < 2 or isinstance(x.dim, tuple):
-            raise ValueError(
-                "The built-in models take one sequence with one time axis, and these loaders give something else. "
-                "Pass your own module as `model`."
-            )
+            raise ValueError("The built-in models take one sequence with one time axis. Pass your own as `model`.")
         return x
 
     @cached_property
@@ -108,10 +105,8 @@ class Task:
         "A few targets."
         y = self.targets[0] if len(self.targets) == 1 else None
         if not isinstance(y, Tensor):
-            raise ValueError(
-                "A loss and an output size can be inferred only for one target that is a tensor and not padded like an "
-                "input. Use a label block or `SeqTargetBlock`, or pass `loss_func` and `n_out`."
-            )
+            fix = "Use a label block or `SeqTargetBlock`, or pass `loss_func` and `n_out`."
+            raise ValueError(f"A loss and an output size need one target, which is not padded like an input. {fix}")
         return y
 
     def _real_values(self, field: int, max_items: int | None = None) -> Iterator[Tensor]:

@@ -292,3 +292,12 @@ def test_a_random_split_keeps_the_events_of_a_pair_together():
     thrice = Interactions.from_df(pd.concat([once] * 3)).split(valid_pct=0.3, seed=1)
     for part, single in zip(thrice, Interactions.from_df(once).split(valid_pct=0.3, seed=1)):
         assert Counter(pairs_of(part)) == dict.fromkeys(pairs_of(single), 3)
+
+
+@pytest.mark.parametrize("name, values", [("review_id", range(325)), ("event_type", ["view", "buy", "cart"] * 109)])
+def test_a_column_that_is_no_item_is_not_guessed_to_be_one(name, values):
+    df = growing().rename(columns={"u": "user"})
+    df.insert(1, name, values[: len(df)])
+    with pytest.raises(ValueError, match="Pass `item_col=`"):
+        Interactions.from_df(df)
+    assert Interactions.from_df(df, item_col="i").n_items == 25

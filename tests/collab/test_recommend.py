@@ -246,3 +246,13 @@ def test_the_time_of_a_split_is_read_as_the_column_is(times, at):
 def test_an_unusable_time_is_refused(kwargs, message):
     with pytest.raises(ValueError, match=message):
         RankingDataLoaders.from_df(tastes().assign(time=DAYS), **{"time_col": "time", **kwargs})
+
+
+def test_a_table_of_pairs_gives_each_user_their_own_rows():
+    learn = untrained(RankingDataLoaders)
+    pairs = pd.DataFrame({"user": ["u1", "new", "u0", "new"], "film": ["f8", "f3", "f9", "f4"]})
+    own = recommend(learn, ["u0", "u1", "u2"], candidates=pairs, exclude=None)
+    assert lists(own) == {"u0": ["f9"], "u1": ["f8"]}
+    assert own.equals(recommend(learn, ["u0", "u1"], candidates={"u1": "f8", "u0": "f9"}, exclude=None))
+    best = recommend(learn, ["new", "newer"], candidates=["f3", "f4", "f5"], exclude=pairs, unknown="popular")
+    assert lists(best)["new"] == ["f5"] and len(lists(best)["newer"]) == 3

@@ -208,3 +208,27 @@ def test_groups_that_differ_in_spaces_are_one_and_other_lookalikes_are_refused(m
     with pytest.raises(ValueError, match=r"both 'p0' and 'P0'.*pd.factorize"):
         make(df, group_col="patient")
     assert make(df.assign(patient=pd.factorize(df.patient)[0]), group_col="patient").sets[1]
+
+
+@pytest.mark.parametrize("make", [tables, ranking])
+@pytest.mark.parametrize("kwargs", [{}, {"n_folds": 3, "test_pct": 0.2}])
+def test_the_default_split_of_a_table_does_not_depend_on_the_order_of_its_rows(make, kwargs):
+    assert make(items(), **kwargs).sets == make(items().sample(frac=1, random_state=0), **kwargs).sets
+
+
+@pytest.mark.parametrize("make", [tables, clips, ranking])
+@pytest.mark.parametrize("kwargs", [{"valid_col": "set"}, {"fold_col": "set", "fold": "val"}])
+def test_a_column_may_name_the_sets(make, kwargs):
+    sets = make(items(set=np.repeat(["train", "val", "Test"], [30, 6, 4])), **kwargs).sets
+    assert sets == [set(range(30)), set(range(30, 36)), set(range(36, 40))]
+
+
+def test_amounts_are_stratified_in_bands():
+    valid = tables(items(age=np.arange(N) + 0.5), stratify="age", valid_pct=0.25).sets[1]
+    assert np.bincount([at // 8 for at in valid]).tolist() == [2] * 5
+
+
+@pytest.mark.parametrize("name", ["ys", "groups", "stratify"])
+def test_the_keys_of_a_dict_are_not_taken_for_its_values(name):
+    with pytest.raises(ValueError, match=f"`{name}` is a dict"):
+        SeqDataLoaders.from_arrays([np.ones(3)] * N, **{"ys": items().y, name: items().y.to_dict()})

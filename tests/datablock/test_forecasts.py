@@ -111,9 +111,24 @@ def test_dates_as_text_or_periods_come_back_so(written, freq):
 
 
 def test_times_of_another_kind_or_rate_are_not_continued():
-    learn = naive_learner(forecasts(sales()))
+    with pytest.raises(ValueError, match="these are closer"):
+        predict_sequences(naive_learner(forecasts(sales())), sales([5], "h"))
+    learn = naive_learner(forecasts(sales(), freq=False))
     for df in (sales([5], "h"), sales([5]).assign(day=range(5))):
         assert predict_sequences(learn, df).to_frame().step.tolist() == [5, 6, 7]
+
+
+@pytest.mark.parametrize(
+    "freq, write",
+    [
+        ("BME", lambda days: days),
+        ("D", lambda days: days.dt.date),
+        ("250ms", lambda days: days.dt.strftime("%Y-%m-%dT%H:%M:%S.%f").str[:-3] + "Z"),
+    ],
+)
+def test_future_times_join_back_as_the_user_writes_them(freq, write):
+    df = sales([30], freq).assign(day=lambda df: write(df.day))
+    assert len(predict_sequences(naive_learner(forecasts(df[:-3])), df[:-3]).to_frame().merge(df)) == 3
 
 
 def test_a_forecast_from_normalised_inputs_is_in_the_users_units():

@@ -82,6 +82,8 @@ def test_an_export_reads_new_tables():
         (read(CSV.replace(",", ";")), "`sep`"),
         (read(CSV.replace("trip", "Trips ")), "Did you mean 'Trips '"),
         (read(read().to_csv()), "saved index"),
+        (read().reset_index(), "saved index"),
+        (read().assign(__index_level_0__=lambda df: df.index), "saved index"),
         (read(CSV.replace("a,1,7", "a,1,")), "'speed' is nan in row 1, of item 'a'"),
         (read(CSV.replace("a,1,7", ",1,7")), "'trip' is empty in row 1"),
         (read(CSV.replace("b,2,", "B,2,")), "'b' and 'B'"),

@@ -324,3 +324,24 @@ def test_a_decoded_item_has_its_channel_names_and_times():
     dls = load(pd.DataFrame({"id": 1, "t": DAY, "pulse": 60.0, "temperature": 37.0, "y": "a"}), window=6, hop=12)
     x, _ = dls.train.show_batch(show=False)[2][0]
     assert x.channels == ["pulse", "temperature"] and any(np.array_equal(x.times, DAY[at : at + 6]) for at in (0, 12))
+
+
+@pytest.mark.parametrize("form", ["%H:%M", "%H:%M:%S"])
+def test_times_of_day_are_not_sorted_across_midnight(form):
+    night = pd.date_range("2024-01-01 22:00", periods=5, freq="h")
+    with pytest.raises(ValueError, match="at position 2.*midnight"):
+        one(night.strftime(form), range(5))
+    assert one(night.strftime(form)[:1:-1], [2.0, 1, 0])[0].tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("t, form, freq", [([20240131, 20240201], "%Y%m%d", "D"), ([202312, 202401], "%Y%m", "MS")])
+def test_dates_as_digits_are_no_numbers_of_steps(t, form, freq):
+    with pytest.raises(ValueError, match=f"format='{form}'"):
+        one(t, [1.0, 2], freq=1)
+    dates = pd.to_datetime(pd.Index(t).astype(str), format=form)
+    assert one(dates, [1.0, 2], freq=freq)[0].tolist() == one(t, [1.0, 2])[0].tolist()
+
+
+def test_a_second_time_column_is_not_ignored():
+    with pytest.raises(ValueError, match="`time_col` one column"):
+        load_stays(time_col=["visit", "t"])
