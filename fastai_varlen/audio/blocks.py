@@ -542,7 +542,7 @@ def WindowBlock(
     pad: Shaper | None = None,  # `RepeatPad()` is the same as `fill="repeat"`
     channel: int | None = None,  # Take this channel; `None` averages them
     level_db: float | None = None,  # Scale each recording as a whole to this level, such as -25 dB below full scale
-    on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips a few, and no missing one
+    on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips only a few empty ones
     verify: bool = False,  # Decode every file first, to find those that are damaged further in?
     cache: WindowCache | FilePath | None = None,  # A folder, `"memory"` or a `WindowCache`
 ) -> TransformBlock:

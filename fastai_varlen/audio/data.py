@@ -40,6 +40,7 @@ __all__ = ['AudioDataLoaders', 'WindowDataLoaders']
 
 # %% ../../nbs/audio/data.ipynb #684ae643
 _OWN_COLUMNS = ("path", "label", "start", "frames", "start_secs", "end_secs", "min_start", "max_start", "item")
+_SPAN_STARTS = ("start_secs", "Begin Time (s)", "Start (s)", "Start Time (s)")  # Ours, Raven's and BirdNET's
 # A table of items, the recording of each, some lists of rows, and which of those lists labels each item
 Items = tuple[pd.DataFrame, Ints, list[tuple[int, ...]], Ints]
 
@@ -207,8 +208,8 @@ def _windows_at_starts(corpus: _Corpus, grid: Grid, start_col: Hashable) -> Item
     return *window_table(corpus.paths, corpus.headers, grid, starts), rows, np.arange(len(rows))
 
 
-def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], min_overlap: float) -> Items:
-    (column, starts), (end_column, ends) = map(partial(_seconds, corpus), columns, ("start_col", "end_col"))
+def _windows_of_spans(corpus: _Corpus, grid: Grid, cols: Sequence[Hashable], min_overlap: float, skip: bool) -> Items:
+    (column, starts), (end_column, ends) = map(partial(_seconds, corpus), cols, ("start_col", "end_col"))
     totals, rates = np.array([corpus.headers[path][:2] for path in corpus.paths], np.int64).T
     offsets, widths = np.cumsum([0, *totals]), np.fromiter(map(grid.width, rates.tolist()), np.int64)[corpus.owners]
     frames, sr, is_whole = totals[corpus.owners], rates[corpus.owners], np.isnan(starts)
@@ -232,7 +233,10 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], 
     firsts, counts = (bounds := edges[stretches].searchsorted(reach))[0], bounds[1] - bounds[0]
     if (missed := np.flatnonzero(is_labelled & (counts < 1))).size:
         problem = f"No window overlaps {len(missed)} span(s) enough, such as that of {corpus.describe(missed[0])}"
-        warnings.warn(f"{problem}. Lower `min_overlap` or `hop_secs`.", stacklevel=4)
+        if not skip:
+            ways = 'Lower `min_overlap` or `hop_secs`, or near the end of a file pass `tail="all", min_tail_secs=0`'
+            raise ValueError(f'{problem}. {ways}. To go on without such spans, pass `on_error="skip"`.')
+        warnings.warn(f"{problem}. They are skipped.", stacklevel=4)
     rows = np.repeat(np.arange(len(counts)), counts)
     labelled = firsts[rows] + places_in_runs(counts)
     codes, distinct = pd.factorize(boxed(_groups(labelled, rows, len(stretches))))
@@ -241,7 +245,8 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, columns: Sequence[Hashable], 
 # %% ../../nbs/audio/data.ipynb #5b1edb99
 def _folder_sets(names: list[Path]) -> list[int] | None:
     "The set of each file, if the folders at the top are named after the sets."
-    known = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1, "test": 2, "testing": 2}
+    known = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1}
+    known |= {"test": 2, "testing": 2, "eval": 2, "evaluation": 2}
     sets = [known.get(name.parts[0].lower(), -1) for name in names]
     if 0 not in sets or (max(sets) == 0 and (-1 in sets or all(len(name.parts) == 2 for name in names))):
         return None  # a train is a sound too
@@ -325,7 +330,7 @@ class AudioDataLoaders(RecordingDataLoaders):
         path: FilePath = ".",  # The folder of relative paths, and where a learner saves its models
         *,
         budget_secs: float | None = None,  # In place of `bs`: the seconds of audio in a batch, padding included
-        on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips a few, and no missing one
+        on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips only a few empty ones
         verify: bool = False,  # Decode every file first, to find those that are damaged further in?
         **kwargs: Any,  # For `BucketDL`
     ) -> AudioDataLoaders:
@@ -369,9 +374,11 @@ class WindowDataLoaders(RecordingDataLoaders):
         (source,) = (block := WindowBlock(**pop_arguments(kwargs, WindowBlock))).type_tfms
         corpus = _Corpus(df, path, source, end_col is not None, **kwargs)
         if end_col is not None:
-            items = _windows_of_spans(corpus, source.grid, (start_col, end_col), min_overlap)
+            items = _windows_of_spans(corpus, source.grid, (start_col, end_col), min_overlap, source.on_error == "skip")
         elif start_col is not None:
             items = _windows_at_starts(corpus, source.grid, start_col)
+        elif times := [name for name in _SPAN_STARTS if tables.has_column(corpus.df, name)]:
+            raise ValueError(f"Pass {times[0]!r} as `start_col`, with an `end_col`. To label whole files, drop it.")
         else:
             items = *(windows := window_table(corpus.paths, corpus.headers, source.grid)), corpus.rows, windows[1]
         return corpus.loaders(cls, ([], block), items, keep_unlabelled)

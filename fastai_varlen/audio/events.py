@@ -79,15 +79,15 @@ def detect_events(
 
 # %% ../../nbs/audio/events.ipynb #5164be37
 _NAMES = {
-    "start": ("begin time (s)", "begin time", "start (s)", "start time (s)", "start time", "start_secs", "start"),
-    "end": ("end time (s)", "end time", "end (s)", "end_secs", "end"),
+    "start": ("begin time (s)", "begin time", "start (s)", "start time (s)", "start time", "start secs", "start"),
+    "end": ("end time (s)", "end time", "end (s)", "end secs", "end"),
     "offset": ("file offset (s)", "file offset"),
-    "path": ("begin path", "begin file", "path", "file", "filepath", "filename"),
-    "label": ("annotation", "species", "label", "common name", "common_name", "scientific name", "species code"),
+    "path": ("begin path", "begin file", "path", "file", "filepath", "file path", "filename", "file name", "recording"),
+    "label": ("annotation", "species", "label", "common name", "scientific name", "species name", "species code"),
     "score": ("score", "confidence"),
     "selection": ("selection",),
 }
-_TRACK = re.compile(r'^ *"?\d[\d.,:eE+-]*"? *([\t;])|^ *"?\d[\d.:]*"? *(,)', re.MULTILINE)  # A row of a track
+_TRACK = re.compile(r'^ *"?\d[\d.,:eE+-]*"? *([\t;])|^ *"?\d[\d.:]*"? *(,)')  # The first row of a track
 _STRAY_QUOTE = re.compile(r'(?:^|\t)"(?!(?:[^"\t]|"")*"(?:\t|$))', re.MULTILINE)
 _FORMULA_START = re.compile(r"""[=@"]|[+-](?![\d.]*$)""")
 
@@ -110,14 +110,14 @@ def _table(text: str) -> pd.DataFrame:
     "The rows under the header. Those of an Audacity track get one."
     for number, line in enumerate(text.split("\n", 50)[:50]):  # a title may come first
         sep = max("\t;,|", key=line.count)
-        names = {plain_spelling(name).strip('"') for name in line.split(sep)}
+        names = {plain_spelling(name).strip('"') for name in line.replace("_", " ").split(sep)}
         if not names.isdisjoint(_NAMES["start"]) and not names.isdisjoint(_NAMES["end"]):
             cells = _cells("\n" * number + text.split("\n", number)[-1], sep)
             for at in range(width := np.flatnonzero(header := cells.iloc[0]).max() + 1, cells.shape[1]):
                 refuse_rows(cells[at].rename(at + 1), cells[at] != "", ", which has no header. Give it one.")
             return cells[(cells != header).any(axis=1)].set_axis(header, axis=1).iloc[:, :width]
-    if (found := _TRACK.search(text)) is None and text.strip():
-        raise ValueError("It has neither columns such as `Begin Time (s)` and `End Time (s)`, nor rows of times.")
+    if (found := _TRACK.match(rows := text.lstrip("\n\t;, "))) is None and rows:
+        raise ValueError("It starts neither with times, nor with a header such as `Start (s)`, `End (s)` and `Label`.")
     cells = _cells(text if found else "\n", found[1] or found[2] if found else "\t")
     cells = cells[cells[0] != "\\"]  # a backslash starts a line of frequencies
     refuse_rows(cells[3].rename(4), cells[3].str.contains(r"[^\d.,%e -]"), ", which is no score. Put labels third.")
@@ -129,7 +129,7 @@ def _first_filled(columns: list[pd.Series], index: pd.Index) -> pd.Series:
 
 
 def _columns(table: pd.DataFrame, role: str) -> list[pd.Series]:
-    spelt = [plain_spelling(name) for name in table.columns]
+    spelt = [plain_spelling(name).replace("_", " ") for name in table.columns]
     return [table.iloc[:, at] for name in _NAMES[role] for at, found in enumerate(spelt) if found == name]
 
 
@@ -138,8 +138,9 @@ def _labels(table: pd.DataFrame, label_col: str | None) -> pd.Series:
     labels, used = _first_filled(columns, table.index), [one for one in columns if (one != "").any()]
     if not used and len(table) and label_col is None and "label" not in table:
         raise ValueError(f"No usual column holds labels. Pass one of {list(table.columns)} as `label_col`.")
-    if len(used) > 1 and (used[0] == "").any():  # is the first a correction of the second, or a note?
-        problem = f", beside a label in {used[0].name!r}. Say which counts with `label_col`, or fill in all of one."
+    # Is the first a correction of the second, or a note?
+    if len(used) > 1 and ((used[0] == "").any() or plain_spelling(used[0].name) == "annotation"):
+        problem = f", beside a label in {used[0].name!r}. Say which counts with `label_col`, or merge the columns."
         refuse_rows(used[1], (used[1] != "") & (used[1] != labels), problem)
     return labels.map(unguarded)
 
@@ -167,20 +168,35 @@ def _base(path: object) -> str:
     return re.split(r"[\\/]", str(path))[-1]
 
 
-def _recording_of(table: Path, name: str) -> str:
-    "The recording that a table names, or else the one beside it that it is named after, if there is one."
-    if name:
+def _is_sound(name: FilePath) -> bool:
+    return Path(name).suffix.lower() in read.EXTENSIONS
+
+
+def _file_names(table: pd.DataFrame) -> pd.Series:
+    "The recording that each row names, if any. A column of audio files counts under any header but a label's."
+    others = table.drop(columns=[one.name for one in _columns(table, "label")])
+    columns = _columns(table, "path") + [one for _, one in others.items() if any(map(_is_sound, one[:1]))]
+    return _first_filled(columns, table.index).map(unguarded).rename("file")
+
+
+def _recording_of(table: Path, name: str, given: list[FilePath]) -> FilePath:
+    "The recording that a row names, or else the one that its table is named after: among `given`, or near the table."
+    if same := [one for one in given if len(given) == 1 or is_same_recording(one, name)]:
+        return same[0]
+    if name and not given:
         moved = table.parent / _base(name)
         found = next((one for one in (table.parent / name, Path(name), moved) if os.path.isfile(one)), name)
         return name if is_same_recording(found, name) else os.path.abspath(found)
-    stem = table.name
+    stem = f"{_base(name)}.txt" if name else table.name
     while (parts := re.fullmatch(r"(.+?)(?:\.Table\.\d+|\.\D[^.]*)", stem, re.IGNORECASE)) is not None:
         stem = parts[1]
-        beside = [one for one in table.parent.glob(f"{glob.escape(stem)}*") if stem in (one.name, one.stem)]
-        if len(sounds := sorted(str(one) for one in beside if one.suffix.lower() in read.EXTENSIONS)) > 1:
+        near = map(Path, given) if given else table.parent.glob(f"{glob.escape(stem)}*")
+        if len(sounds := sorted(str(one) for one in near if stem in (one.name, one.stem) and _is_sound(one))) > 1:
             raise ValueError(f"It could be about any of {sounds}. Pass one as `recording`.")
         if sounds:
             return sounds[0]
+    if given:
+        raise ValueError(f"No file in `recording` is named as {name or table.name} is. Pass the one that it is about.")
     return str(table.with_suffix(""))
 
 
@@ -198,15 +214,16 @@ def _events(file: Path, table: pd.DataFrame, recordings: list[FilePath], label_c
     times = [found[0] for role in ("start", "end", "offset") if (found := _columns(table, role))]
     starts, ends, *offsets = _seconds(times)
     refuse_rows(times[1], ends < starts, ", which is before the start. Mend the row.")
-    names = _first_filled(_columns(table, "path"), table.index).map(unguarded).rename("file")
+    names = _file_names(table)
     if len(found := names.unique()) > 1 and (len(recordings) == 1 or "" in found and not recordings):
         refuse_rows(names, names != found[0], ", unlike the first. Name every row's file, and leave out `recording`.")
-    firsts = offsets[0] if offsets else starts
-    if len(recordings) > 1:
+    firsts, is_raven = offsets[0] if offsets else starts, "begin" in plain_spelling(times[0].name)
+    has_own = not any(found) and any(file.name.startswith(f"{Path(one).stem}.") for one in recordings[1:])
+    if len(recordings) > 1 and is_raven and not (has_own or offsets and all(found)):
         paths, firsts = _placed(names, starts, recordings)
     else:
-        paths = names.map({name: recordings[0] if recordings else _recording_of(file, name) for name in found})
-        if not offsets and any(found) and "begin" in plain_spelling(times[0].name):  # as in Raven
+        paths = names.map({name: _recording_of(file, name, recordings) for name in found})
+        if is_raven and not offsets and len(table):
             spans = pd.Series(starts).groupby(paths.to_numpy()).agg(["min", "max"]).sort_values("min")
             (lows, highs), secs = spans.to_numpy().T, np.cumsum([_length(path)[0] for path in spans.index])
             if (lows[1:] + _ROUNDING >= np.maximum(highs, secs)[:-1]).all() if len(lows) > 1 else 0 < secs < highs:
@@ -288,7 +305,9 @@ def write_events(
     check_choice("format", format, ("raven", "audacity"))
     events = as_table(events, "`events`")
     for name in EVENT_COLUMNS[:4]:
-        refuse_rows(find_column(events, name, "events"), events[name].isna(), ". Fill it in, or leave the event out.")
+        events = events.assign(**{name: find_column(events, name, "events")})
+        refuse_rows(events[name], events[name].isna(), ". Fill it in, or leave the event out.")
+    refuse_rows(events["start_secs"], ~events["start_secs"].between(0, events["end_secs"]), ", not from 0 to the end.")
     events, target = events.assign(score=events.get("score", np.nan)), Path(path).expanduser()
     is_folder = target.is_dir() or os.fspath(path).endswith(("/", os.sep))
     if format == "audacity" and not is_folder and (count := events["path"].nunique()) > 1:
@@ -299,7 +318,7 @@ def write_events(
         top = os.path.commonpath([os.path.dirname(path) for path in groups] or ["."])
         tables = {target / f"{os.path.relpath(path, top)}.txt": rows for path, rows in groups.items()}
     for file, table in tables.items():
-        if file.suffix.lower() in read.EXTENSIONS or _length(file)[1]:
+        if _is_sound(file) or _length(file)[1]:
             raise FileExistsError(f"{file} is the name of a recording. Write its events to {file}.txt.")
         track = ([f"{one.start_secs:.6f}", f"{one.end_secs:.6f}", _as_text(one.label)] for one in table.itertuples())
         rows = _raven_rows(table) if format == "raven" else track

@@ -259,6 +259,8 @@ class _WaveformModel(nn.Module):
         source, self.vocab, self.spec = audio_source(learn), getattr(learn.dls, "vocab", None), None
         if (pad := source.pad).resizes or pad.max_len or pad.width or pad.snap_to or pad.multiple_of != 1:
             raise ValueError(f"{pad} cannot be exported. For one length, train on windows, or leave out `pad`.")
+        if "speech" in vars(learn):
+            raise TypeError("This is a Hugging Face model. Deploy it with `save_pretrained` and its feature extractor.")
         self.sr, self.level_db, self.repeats = source.sr, source.level_db, source.fill == "repeat"
         self.grid = source.grid.covering().steps(self.sr) if source.grid else None
         self.item_shape = (1,) if self.grid is not None or source.spec is None else ()

@@ -340,7 +340,7 @@ def survey(files: Sequence[FilePath], on_error: str | None, verify: bool) -> tup
     headers = {file: one for file, one in found.items() if not isinstance(one, str)}
     if skipped := {file: one for file, one in found.items() if isinstance(one, str)}:
         reasons = _listed([f"{file}: {reason}" for file, reason in skipped.items()])
-        is_slip = len(skipped) > max(len(files) / 10, 1) or "there is no such file" in skipped.values()
+        is_slip = len(skipped) > max(len(files) / 10, 1) or set(skipped.values()) != {"it is empty"}
         if on_error == "raise" or (on_error is None and is_slip):
             way_out = 'Check the paths and mend the files, or pass `on_error="skip"`'
             raise AudioFileError(f"{len(skipped)} of {len(files)} file(s) are unusable. {way_out}:{reasons}")
@@ -383,7 +383,7 @@ def audio_windows(
     tail: str = "pad",  # `"pad"` the last window, `"shift"` it back or `"drop"` it; `"all"` starts one at every hop
     min_tail_secs: float | None = None,  # A shorter end of a file gets no window; `None` is a twentieth of a hop
     starts: ArrayLike | Mapping[FilePath, ArrayLike] | None = None,  # Your own, in seconds: for all files, or for each
-    on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips a few, and no missing one
+    on_error: str | None = None,  # `"skip"` unusable files, or `"raise"`; `None` skips only a few empty ones
     verify: bool = False,  # Decode every file, to find those that are damaged further in?
 ) -> pd.DataFrame:
     "A row for each window: `path`, `start`, `frames`, `start_secs` and `end_secs`."

@@ -10,11 +10,12 @@ import pkgutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import islice
+from os import PathLike
 from typing import Any, cast
 
 import numpy as np
@@ -427,6 +428,8 @@ def _padded(items: Sequence[Item], model: Pretrained) -> Item:
     "Padded on the right, whichever side the loader pads: these models count positions from the first column."
     fill = {"labels": IGNORE_INDEX} | dict.fromkeys(("input_ids", "decoder_input_ids"), model.pad_id or 0)
     columns = {name: [item[name] for item in items] for name in items[0]}
+    if columns[model.main][0].is_floating_point() and model.is_bare and model.family:  # it may be in half precision
+        columns[model.main] = [one.to(model.core.dtype) for one in columns[model.main]]
     return {key: pad_sequence(v, True, fill.get(key, 0)) if v[0].ndim else torch.stack(v) for key, v in columns.items()}
 
 
@@ -467,10 +470,15 @@ def _check_items(items: Sequence[Item], model: Pretrained, describe: Callable[[i
             raise ValueError(f"There are {found} in {describe(at)}. Give each a label, or {IGNORE_INDEX} to skip it.")
 
 
-def _note_long_item(error: BaseException | None, items: Sequence[Item], model: Pretrained, describe: Callable) -> None:
-    n, at = max((len(item.get("input_ids", ())), at) for at, item in enumerate(items))
-    if error and n > (most := model.setting("max_position_embeddings") or np.inf) - 2:  # RoBERTa's start at 2
-        error.add_note(f"The model has {most} positions, and {describe(at)} has {n} tokens. Truncate it.")
+@contextmanager
+def _naming_long_item(items: Sequence[Item], model: Pretrained, describe: Callable) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        n, at = max((len(item.get("input_ids", ())), at) for at, item in enumerate(items))
+        if n > (most := model.setting("max_position_embeddings") or np.inf) - 2:  # RoBERTa's start at 2
+            error.add_note(f"The model has {most} positions, and {describe(at)} has {n} tokens. Truncate it.")
+        raise
 
 
 def _call(model: Pretrained, forward: Callable, shifts: bool, entries: Item) -> tuple[Tensor, Tensor, int]:
@@ -488,6 +496,7 @@ def _call(model: Pretrained, forward: Callable, shifts: bool, entries: Item) -> 
         logits, loss = _read_output(forward(**given))
     n_virtual = logits.shape[1] - model.steps_of(entries).shape[1] if model.n_virtual and logits.ndim == 3 else 0
     logits = logits[:, n_virtual:] if n_virtual else logits
+    logits = logits.float() if logits.itemsize < 4 else logits  # many checkpoints load in half precision
     if labels is None:
         return logits, logits.new_zeros(()), 0
     if (loss := F.cross_entropy(logits.flatten(0, 1), labels.flatten()) if scored_here else loss) is None:
@@ -526,8 +535,7 @@ def run_pretrained(learn: Any, xb: Any, yb: Any, forward: Any, pack: Any, call_c
     by_item = loss and loss.reduction == "none"
     groups = [[at] for at in range(len(items))] if by_item else _groups(items, model, lens, pack, call_cost)
     call = partial(_call, model, forward, bool(loss) and model.shifts_labels(items))
-    with ExitStack() as undo:
-        undo.push(lambda kind, error, trace: _note_long_item(error, items, model, describe))
+    with _naming_long_item(items, model, describe), ExitStack() as undo:
         if groups is None:
             entries, places = _in_rows(items, model)
         elif len(groups) > 1 and learn.model._compiled_call_impl is None and learn.model is model.model:
@@ -638,9 +646,7 @@ def setup_pretrained(learn: Learner) -> None:
     x, yb, labels = _first_labels(model, learn.dls)
     learn.speech, encoder = _speech(model, learn.dls, x), target_encoder(learn.dls)
     if yb and model.is_causal_lm and isinstance(learn.loss_func, ModelLoss):
-        raise ValueError(
-            "A causal model's own loss takes no target block. Join each prompt and its answer in one text."
-        )
+        raise ValueError("A causal model's loss takes no target block. Join each prompt and its answer in one text.")
     if model.has_decoder and isinstance(learn.loss_func, CTCLoss):  # what a block of transcripts proposes
         learn.loss_func = ModelLoss()
     if model.is_bare and model.is_a(*_CLASSIFIERS, *_TAGGERS):
@@ -692,7 +698,7 @@ def _allow_pickling(model: nn.Module) -> None:
 # %% ../../nbs/training/huggingface.ipynb #05780abd
 def generate(
     learn: Learner,  # Of a sequence-to-sequence model or a causal language model
-    items: Any,  # As for `test_dl`, or one string
+    items: Any,  # As for `test_dl`, or one string, path or dict
     *,
     tokenizer: Any = None,  # To decode with; `None` is that of the loaders' `TokenizerBlock`
     **kwargs: Any,  # For the model's `generate`, such as `max_new_tokens` or `num_beams`
@@ -704,17 +710,20 @@ def generate(
         raise TypeError(f"A {type(model.core).__name__} writes no text. Use `learn.predict` or `learn.get_preds`.")
     if tokenizer is None:
         raise ValueError("These loaders have no `TokenizerBlock` to decode with. Pass `tokenizer=`.")
-    if not len(items := [items] if isinstance(items, str) else items):
+    if not len(items := [items] if isinstance(items, str | PathLike | Mapping) else items):
         return []
+    kwargs |= {"tokenizer": tokenizer} if "stop_strings" in kwargs else {}
     dl, texts = with_lengths(learn.dls.test_dl(items, num_workers=0)), {}
     order = iter(dl.get_idxs())
     with evaluating(learn.model):
         for x, *_ in dl:
             batch = _items([x.to(model.core.device)], model, vars(learn).get("speech"))
             batch, idxs = _without_labels(batch), list(islice(order, len(batch)))
+            _check_items(batch, model, describe := [f"item {idx}" for idx in idxs].__getitem__)
             is_whole = model.has_decoder and model.ignores_padding(batch)
             for rows in [range(len(batch))] if is_whole else _of_equal_shapes(batch):
-                ids = model.model.generate(**(entries := _padded([batch[at] for at in rows], model)), **kwargs)
+                with _naming_long_item(batch, model, describe):
+                    ids = model.model.generate(**(entries := _padded([batch[at] for at in rows], model)), **kwargs)
                 ids = getattr(ids, "sequences", ids)[:, entries[model.main].shape[1] * (not model.has_decoder) :]
                 for at, own in zip(rows, ids.chunk(len(rows))):
                     found = tokenizer.batch_decode(own, skip_special_tokens=True)

@@ -83,6 +83,7 @@ def test_tables_as_the_programs_save_them_and_empty_ones():
         ),
         ("1.5\t3\tStrix aluco, owl\t0.75\n", "Strix aluco, owl", 0.75),
         ("1,5;3;owl\n", "owl", -1),
+        ("start_time,end_time,species_name\n1.5,3,owl\n", "owl", -1),
     ],
 )
 def test_a_table_is_read_however_it_was_saved(text, label, score):
@@ -106,6 +107,7 @@ def test_no_row_or_label_is_lost():
         (f"{TIMES}\tLabel\n0\t1\t\towl\n", "row 2.*no header", None),
         (f"{TIMES}\tCall\n0\t1\towl\n", "label_col", {"label_col": "call"}),
         (f"{TIMES}\tAnnotation\tSpecies\n0\t1\tfaint\towl\n1\t2\t\towl\n", "label_col", {"label_col": "Species"}),
+        (f"{TIMES}\tAnnotation\tSpecies\n0\t1\tfaint\towl\n", "label_col", {"label_col": "Species"}),
         ("0\t1\t\towl\n", "row 1.*no score", None),
         ("just some notes\n", "neither", None),
     ],
@@ -132,6 +134,21 @@ def test_times_run_on_through_the_files_of_a_raven_table():
     assert (
         places(read(bare.assign(**{"Begin Time (s)": [1, 3], "End Time (s)": [2, 4]}).to_csv(index=False))) == expected
     )
+
+
+def test_rows_are_matched_to_the_given_recordings_by_name():
+    files = [ramp(name, 6000) for name in ("site/a.wav", "site/b.wav")]
+    table = "start,end,label,audio\n3,4,owl,b.wav\n1,2,bat,a.wav\n"
+    assert places(read(table)) == places(read(table, recording=files)) == [("b.wav", 3, 4), ("a.wav", 1, 2)]
+    for text in ("3\t4\towl\n", f"{TIMES}\tLabel\n3\t4\towl\n"):
+        assert places(read(text, "b.txt", recording="site")) == [("b.wav", 3, 4)]
+    with pytest.raises(ValueError, match="No file in `recording`"):
+        read("3\t4\towl\n", "c.txt", recording=files)
+
+
+def test_a_track_is_not_written_that_could_not_be_read():
+    with pytest.raises(ValueError, match="start_secs"):
+        write_events(scores(label=["owl"], path="a.wav").assign(start_secs=3.0, end_secs=2.0), "a.txt")
 
 
 @pytest.mark.parametrize("suffix", [".Table.1.selections.txt", ".txt", ".WAV.txt", ".BirdNET.selection.table.txt"])

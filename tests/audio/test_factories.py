@@ -67,7 +67,8 @@ def test_all_nine_kinds_of_recording_make_one_set():
 def test_clips_train_export_and_predict_from_paths_and_waveforms():
     Path(birds(), "low/junk.mp3").write_text("not audio")
     with pytest.warns(UserWarning, match="junk.mp3"):
-        dls = AudioDataLoaders.from_folder("birds", spec=SPEC, bs=4, seed=0, cache=True, item_tfms=AddNoise(30))
+        settings = {"bs": 4, "seed": 0, "cache": True, "on_error": "skip"}
+        dls = AudioDataLoaders.from_folder("birds", spec=SPEC, item_tfms=AddNoise(30), **settings)
     check_loader(dls.train, max_batches=2, num_workers=0)
     learn = quiet(seq_learner(dls, metrics=accuracy))
     learn.fit(5, 0.01)

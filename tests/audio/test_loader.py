@@ -280,8 +280,8 @@ def test_a_datablock_takes_files_a_table_of_files_or_a_table_of_windows(source):
     assert set(labelled.one_batch()[1].tolist()) == {1}
 
 
-def test_a_datablock_skips_a_bad_first_file_and_takes_the_rate_of_the_rest():
-    Path(birds(), "high/!.wav").write_text("not audio")
+def test_a_datablock_skips_an_empty_first_file_and_takes_the_rate_of_the_rest():
+    Path(birds(), "high/!.wav").touch()
     dblock = DataBlock(
         (WindowBlock(1), CategoryBlock),
         get_items=get_audio_files,

@@ -81,8 +81,27 @@ def test_spans_label_the_windows_that_they_overlap_enough():
     ]
     assert targets(load(csv, hop_secs=5, min_overlap=0, **SPANS).train)[1] == ("a", 5, ["owl", "wren"])
     assert load(csv, hop_secs=5, keep_unlabelled=False, **SPANS).train.n == 5
-    with pytest.warns(UserWarning, match="row 0.*a.wav.*hop_secs"):
-        load("f,y,from,to\na.wav,owl,2,3\n", secs=1, hop_secs=5, **SPANS)
+
+
+@pytest.mark.parametrize(
+    "span, kwargs, advice",
+    [
+        ("2,3", {"secs": 1, "hop_secs": 5}, {"hop_secs": 1}),
+        ("9.95,10", {"secs": 4.97, "hop_secs": 4.97}, {"tail": "all", "min_tail_secs": 0}),
+    ],
+)
+def test_a_span_that_labels_no_window_is_refused(span, kwargs, advice):
+    csv = f"f,y,from,to\na.wav,owl,{span}\nb.wav,bat,0,1\n"
+    with pytest.raises(ValueError, match="row 0.*a.wav.*hop_secs"):
+        load(csv, **kwargs, **SPANS)
+    assert ["owl"] in load(csv, **kwargs | advice, **SPANS).items.label.map(list).tolist()
+    with pytest.warns(UserWarning, match="row 0.*skipped"):
+        load(csv, on_error="skip", **kwargs, **SPANS)
+
+
+def test_the_times_of_events_are_not_ignored():
+    with pytest.raises(ValueError, match="'start_secs' as `start_col`"):
+        load("f,y,start_secs,end_secs\na.wav,owl,2,3\n")
 
 
 def test_random_offsets_never_make_a_spans_label_wrong():
@@ -148,9 +167,11 @@ def test_what_could_be_misread_is_refused(csv, kwargs, message):
 def test_a_missing_file_costs_no_other_its_label():
     with pytest.warns(UserWarning, match="gone.wav"):
         assert labels("f,y\na.wav,owl\ngone.wav,bat\nb.wav,wren\n", on_error="skip") == {"a": "owl", "b": "wren"}
-    Path("root/junk.wav").write_text("not audio")
-    with pytest.warns(UserWarning, match="junk.wav"), pytest.raises(ValueError, match="'bat'.*on_error"):
-        load("f,y\na.wav,owl\njunk.wav,bat\nb.wav,wren\n")
+    Path("root/junk.wav").write_text("not audio"), Path("root/empty.wav").touch()
+    with pytest.raises(ValueError, match="(?s)on_error.*junk.wav"):
+        load("f,y\na.wav,owl\njunk.wav,owl\nb.wav,wren\n")
+    with pytest.warns(UserWarning, match="empty.wav"), pytest.raises(ValueError, match="'bat'.*on_error"):
+        load("f,y\na.wav,owl\nempty.wav,bat\nb.wav,wren\n")
 
 
 def test_each_recording_is_validated_in_one_fold_with_its_site():

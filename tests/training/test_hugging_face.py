@@ -262,6 +262,8 @@ def test_a_causal_model_learns_from_texts_alone_and_continues_them():
     ids = [torch.tensor([item["input_ids"]]) for item in items[:4]]
     written = [model.generate(one, attention_mask=one > 0, **options)[0, one.shape[1] :] for one in ids]
     assert generate(learn, TABLE[:4], **options) == toys.tokenizer().batch_decode(written, skip_special_tokens=True)
+    with pytest.raises(IndexError, match="32 positions, and item 1"):
+        generate(learn, ["w1", "w1 " * 40], **options)
     with pytest.raises(ValueError, match="Join each prompt"):
         seq_learner(texts(block, "other"), model)
 

@@ -1,6 +1,7 @@
 """Recordings and transcripts, with a blank that is not the last output."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from fastai_varlen.all import (
     WordErrorRate,
     generate,
     seq_learner,
+    waveform_model,
 )
 from fastai_varlen.nn.losses import edit_distance
 from tests import pretrained_toys as toys
@@ -157,6 +159,7 @@ def test_whisper_hears_files_learns_from_texts_and_writes():
         tokenizer.decode(model.generate(x, max_new_tokens=4)[0], skip_special_tokens=True) for x in features[:3]
     ]
     assert generate(learn, ["0.wav", "1.wav", "2.wav"], max_new_tokens=4) == expected
+    assert generate(learn, Path("0.wav"), max_new_tokens=4) == expected[:1]
     learn.fit(1)
 
 
@@ -213,3 +216,15 @@ def test_a_tagger_of_frames_is_not_taken_for_ctc(one_hot):
         list(learner(toys.loaders(make), model, metrics=accuracy).validate()),
         [loss, torch.cat(right).float().mean().item()],
     )
+
+
+def test_a_checkpoint_in_half_precision_takes_float_waveforms():
+    model = toys.wav2vec2(hf.Wav2Vec2ForSequenceClassification).eval()
+    expected = learner(toys.loaders(toys.clip), model).get_preds()[0]
+    found = learner(toys.loaders(toys.clip), model.bfloat16()).get_preds()[0]
+    torch.testing.assert_close(found, expected, atol=0.05, rtol=0)
+
+
+def test_a_checkpoint_is_not_exported_without_its_feature_extractor():
+    with pytest.raises(TypeError, match="save_pretrained"):
+        waveform_model(seq_learner(recordings(VOCAB), toys.wav2vec2()))
