@@ -9,6 +9,7 @@ from typing import Any
 import tensordict
 import torch
 from tensordict import TensorDict
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.data import heavy_tail
 from benchmarks.harness import Table, alternate
@@ -57,13 +58,20 @@ def collate_all(func: Callable[..., Any], batches: list[list[Any]], options: dic
         func(batch, **options)
 
 
+def join_alone(columns: list[list[torch.Tensor]]) -> None:
+    for column in columns:
+        torch.cat(column) if column[0].ndim else torch.stack(column)
+
+
 def compare(name: str) -> dict[str, str]:
     make, options = CASES[name]
     plan = plan_batches(LENS, BS, shuffle=True, mix=1)
     dicts = [[make(n) for n in LENS[batch].tolist()] for batch in plan]
     tensordicts = [[TensorDict(sample) for sample in batch] for batch in dicts]
+    columns = [list(column) for batch in dicts for column in zip(*map(tree_leaves, batch))]
     seconds = alternate(
         {
+            "floor": partial(join_alone, columns),
             "ours": partial(collate_all, collate, dicts, options),
             "peer": partial(collate_all, tensordict.collate, tensordicts, options),
         }
@@ -73,6 +81,7 @@ def compare(name: str) -> dict[str, str]:
         "Ours, µs a sample": f"{seconds['ours'] / len(LENS) * 1e6:.1f}",
         "tensordict, µs a sample": f"{seconds['peer'] / len(LENS) * 1e6:.1f}",
         "Time, over tensordict's": f"{seconds['ours'] / seconds['peer']:.2f}",
+        "`torch.cat` alone, over tensordict's": f"{seconds['floor'] / seconds['peer']:.2f}",
     }
 
 
@@ -80,6 +89,6 @@ def run() -> list[Table]:
     method = (
         f"{len(LENS):,} samples with Heavy tail lengths, {BS} to a random batch, on one thread. `collate` gets plain "
         "dicts, and `tensordict.collate` the same tensors as TensorDicts, whose making is not timed. Medians of five "
-        "turns each."
+        "turns each. The last column only joins each entry's tensors: no padding, mask, check or dict."
     )
     return [Table("Collating dicts", method, list(map(compare, CASES)))]

@@ -77,6 +77,7 @@ def run(device: str = "cpu", rounds: int = 7, **timing: Callable[[], float]) -> 
         f"Each model has two layers of 8 channels. Stock fastai gets the same model and tensors of {WIDTH} steps, "
         f"from a plain list, which is its fastest way. Packed items have {WIDTH // 4} to {2 * WIDTH - WIDTH // 4 - 1} "
         "steps, with the same mean. On an accelerator, a small model waits for this time. Part of the cost of packing "
-        "is won back, since a learner on our loaders offers each event only to the callbacks that have a method for it."
+        "is won back, since a learner on our loaders offers each event only to the callbacks that have a method for "
+        "it. On a CPU, batches this small take ways with fewer calls than an accelerator gets."
     )
     return [Table("The host's time for a step", method, rows)]

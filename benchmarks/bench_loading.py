@@ -9,6 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
 from fastai.data.transforms import IndexSplitter
@@ -54,6 +55,13 @@ def by_repeating(samples: list[Any]) -> Any:
     return torch.stack([x.tile(-(-width // len(x)), *[1] * (x.ndim - 1))[:width] for x in xs]), torch.tensor(ys)
 
 
+def copy_alone(steps: np.ndarray, batches: list[list[int]]) -> None:
+    "One contiguous copy of as many bytes as each batch has real steps, the least that gathering them can cost."
+    sizes = [LENS[batch].sum() for batch in batches]
+    for stop, size in zip(np.cumsum(sizes), sizes):
+        steps[stop - size : stop].copy()
+
+
 def arrays(channels: int) -> Rows:
     steps_first = [torch.randn(n, channels) if channels > 1 else torch.randn(n) for n in LENS]
     batches = [batch.tolist() for batch in plan_batches(LENS, BS, shuffle=True)]
@@ -61,6 +69,8 @@ def arrays(channels: int) -> Rows:
     for pad, collate, name in (PadBatch(), by_pad_sequence, "`pad_sequence`"), (RepeatPad(), by_repeating, "`tile`"):
         peer = DataLoader(list(zip(steps_first, LABELS)), batch_sampler=batches, collate_fn=collate)
         ours = {f"`{type(pad).__name__}`": partial(one_epoch, dl.new(before_batch=pad))}
+        if channels > 1 and collate is by_pad_sequence:
+            ours["a bare copy of the bytes"] = partial(copy_alone, torch.cat(steps_first).numpy(), batches)
         yield from contest(f"Arrays of {channels} channel(s), ", partial(one_epoch, peer), f"torch, {name}", ours)
 
 

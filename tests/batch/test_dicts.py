@@ -171,7 +171,7 @@ def test_seq_learner_takes_a_module_and_a_form():
     learn = quiet(seq_learner(dict_dls(), FromKwargs(), form="kwargs"))
     learn.fit(1)
     assert told(learn) == told(quiet(seq_learner(dict_dls(), FromDict()))) == VALID
-    with pytest.raises(ValueError, match="your own module"):
+    with pytest.raises(ValueError, match="your own as `model`"):
         seq_learner(dict_dls())
 
 

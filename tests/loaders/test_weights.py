@@ -165,7 +165,7 @@ def test_recordings_and_their_windows_are_drawn_by_weight(tmp_path):
 
     held = FuncSplitter(lambda file: file != broken and int(file.stem) > 5)
     for factory, window, turns in ((AudioDataLoaders, {}, 1), (WindowDataLoaders, {"secs": 1, "hop_secs": 1}, 2)):
-        settings = {"bs": 2, "num_workers": 0, **window}
+        settings = {"bs": 2, "num_workers": 0, "on_error": "skip", **window}
         made = [factory.from_df(df, valid_col="held", wgts=wgts, **settings) for wgts in ("w", df.w.values)]
         for dls in (*made, factory.from_folder(tmp_path, splitter=held, wgts=weigh, **settings)):
             assert Counter(drawn(dls.train)) == {idx: n * turns for idx, n in expected.items()}
