@@ -77,9 +77,10 @@ def run_starts(counts: NDArray) -> Ints:
     return np.append(0, counts.cumsum(dtype=np.int64))
 
 
-def places_in_runs(counts: NDArray) -> Ints:
-    "0, 1, ... within each run."
-    return np.arange(counts.sum()) - np.repeat(run_starts(counts)[:-1], counts)
+def ranges(starts: Ints | int, counts: NDArray) -> Ints:
+    "`arange(start, start + n)` for each start and count, joined. From 0, that is each entry's place in its run."
+    places = (starts - counts.cumsum(dtype=np.int64) + counts).repeat(counts)
+    return np.add(places, np.arange(len(places)), out=places)
 
 # %% ../nbs/core.ipynb #d8031de7
 class SizeLimitError(ValueError):
@@ -103,15 +104,9 @@ class SizeLimits:
 # %% ../nbs/core.ipynb #4200fe91
 size_limits = SizeLimits()
 
-# %% ../nbs/core.ipynb #aa628216
-class NeedsLens:
-    "A batch transform that is given each sequence as a `Padded`. The attribute alone is enough."
-
-    needs_lens = True
-
 # %% ../nbs/core.ipynb #248f7d53
 def needs_lens(tfm: object) -> bool:
-    "Does `tfm` declare the attribute of `NeedsLens`? Loaders ask for each batch, and `isinstance` would be slower."
+    "Does the batch transform `tfm` ask to be given each sequence as a `Padded`?"
     return getattr(tfm, "needs_lens", False)
 
 # %% ../nbs/core.ipynb #c7ed6b45
@@ -122,10 +117,7 @@ def read_state(instance: object, state: dict[str, Any]) -> dict[str, Any]:
     "The pickled `state` of `instance` in the current format, without its format number."
     state = dict(state)
     if (stored := state.pop("_format", 0)) > PICKLE_FORMAT:
-        raise ValueError(
-            f"This {type(instance).__name__} was saved in format {stored}, and this version of fastai_varlen reads "
-            f"formats up to {PICKLE_FORMAT}. Upgrade fastai_varlen."
-        )
+        raise ValueError(f"This {type(instance).__name__} has the newer format {stored}. Upgrade fastai_varlen.")
     if stored < PICKLE_FORMAT:
         upgrade_state(instance, state)
     return state

@@ -63,10 +63,6 @@ class ArrowColumn:
     def __len__(self) -> int:
         return len(self.table if self.rows is None else self.rows)
 
-    def array(self) -> pa.ChunkedArray:
-        "The column's rows in their order, which is a copy if that is not the stored one."
-        return self.chunks() if self.rows is None else self.chunks().take(self.rows)
-
     @property
     def holds_sequences(self) -> bool:
         "Is each row a list of numbers, or of such lists?"
@@ -78,7 +74,7 @@ class ArrowColumn:
 
     def to_pandas(self) -> pd.Series:
         "Integers beside a null stay integers, and the codes of a `ClassLabel` become its names."
-        array, pa = self.array(), _pyarrow()
+        array, pa = self.chunks() if self.rows is None else self.chunks().take(self.rows), _pyarrow()
         if names := dict(enumerate(self.class_names or ())):  # -1 is no label
             cells = [list(map(names.get, y)) if isinstance(y, list) else names.get(y) for y in array.to_pylist()]
             return pd.Series(cells, name=self.name, dtype=object)
@@ -253,8 +249,9 @@ def require_filled(column: pd.Series, way_out: str = "Fill it or drop the row.")
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):(\d\d(?:\.\d*)?)")
 _NULLABLE = dict.fromkeys(("floating", "mixed-integer-float", "decimal"), "Float64")
 _NULLABLE |= {"integer": "Int64", "boolean": "boolean"}
-_SETS = ("false no n 0 train training", "true yes y 1 valid val validation dev", "test testing")
-_SET_NUMBERS = {word: number for number, words in enumerate(_SETS) for word in words.split()}
+_SETS = ("train training", "valid val validation dev", "test testing eval evaluation")
+SET_NUMBERS = {word: number for number, words in enumerate(_SETS) for word in words.split()}
+_FLAGS = dict.fromkeys(("false", "no", "n", "0"), 0) | dict.fromkeys(("true", "yes", "y", "1"), 1)
 
 
 def read_cell(cell: Any) -> Any:
@@ -305,7 +302,7 @@ def plain_array(column: pd.Series) -> NDArray:
 def read_sets(column: pd.Series) -> pd.Series:
     "0 for training, 1 for validation and 2 for the test, from flags of the validation rows or the names of the sets."
     codes, cells = pd.factorize(column.mask(blank_cells(column)))
-    sets = [_SET_NUMBERS.get(plain_spelling(str(cell)).removesuffix(".0")) for cell in cells]
+    sets = [(_FLAGS | SET_NUMBERS).get(plain_spelling(str(cell)).removesuffix(".0")) for cell in cells]
     problem = ". It must hold only True and False, or train, valid and test. For folds, pass it as `fold_col`."
     refuse_rows(column, np.array([*(one is None for one in sets), False])[codes], problem)
     return pd.Series(pd.array([*sets, None], "Int8")[codes], column.index, name=column.name)

@@ -58,13 +58,6 @@ class Clip(os.PathLike):
     __str__ = __fspath__
 
 
-def _rate_if_any(path: FilePath) -> int:
-    "0 for a bad file, which indexing names."
-    with suppress(AudioFileError):
-        return read_header(path).sr
-    return 0
-
-
 class AudioSource(Versioned, SeqSource):
     "The base of type transforms that give mono audio at one rate, or its spectrogram."
 
@@ -91,7 +84,8 @@ class AudioSource(Versioned, SeqSource):
 
     def setup(self, items: Any = None, train_setup: bool = False) -> None:
         if self.sr is None and items is not None and len(items):  # a lower rate would erase what only some files hold
-            self.sr = max(map(_rate_if_any, items.items["path"].unique() if is_windows(items.items) else items)) or None
+            paths = items.items["path"].unique() if is_windows(items.items) else items
+            self.sr = max(read.secs_and_rate(path)[1] for path in paths) or None
 
     def inspect(self, dataset: Datasets) -> None:
         self.inspected = dataset

@@ -27,7 +27,7 @@ from .decode import AudioFileError, FilePath
 from .events import unguarded
 from .read import Grid, window_table
 from .transforms import MelSpec
-from ..core import Ints, check_share, places_in_runs
+from ..core import Ints, check_share, ranges
 from ..datablock.base import FactoryDataLoaders, Tfms, factory, pop_arguments
 from ..datablock.splits import Split, TableSplit, run_splitter
 from ..datablock.targets import Block, Targets, read_targets
@@ -238,16 +238,14 @@ def _windows_of_spans(corpus: _Corpus, grid: Grid, cols: Sequence[Hashable], min
             raise ValueError(f'{problem}. {ways}. To go on without such spans, pass `on_error="skip"`.')
         warnings.warn(f"{problem}. They are skipped.", stacklevel=4)
     rows = np.repeat(np.arange(len(counts)), counts)
-    labelled = firsts[rows] + places_in_runs(counts)
+    labelled = ranges(firsts, counts)
     codes, distinct = pd.factorize(boxed(_groups(labelled, rows, len(stretches))))
     return table, owners, list(distinct), codes[places]
 
 # %% ../../nbs/audio/data.ipynb #5b1edb99
 def _folder_sets(names: list[Path]) -> list[int] | None:
     "The set of each file, if the folders at the top are named after the sets."
-    known = {"train": 0, "training": 0, "valid": 1, "val": 1, "validation": 1, "dev": 1}
-    known |= {"test": 2, "testing": 2, "eval": 2, "evaluation": 2}
-    sets = [known.get(name.parts[0].lower(), -1) for name in names]
+    sets = [tables.SET_NUMBERS.get(name.parts[0].lower(), -1) for name in names]
     if 0 not in sets or (max(sets) == 0 and (-1 in sets or all(len(name.parts) == 2 for name in names))):
         return None  # a train is a sound too
     if -1 in sets:

@@ -20,9 +20,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from . import read
-from .decode import AudioFileError, FilePath
+from .decode import FilePath
 from .predict import Threshold, is_same_recording, label_in, score_columns, thresholds_of
 from ..core import check_choice
+from ..items.ragged import synced
 from ..items.windows import SLIVER
 from ..tables import as_seconds, as_table, find_column, plain_spelling, refuse_rows
 
@@ -155,14 +156,6 @@ def _seconds(columns: list[pd.Series]) -> list[NDArray]:
     return found
 
 
-def _length(recording: object) -> tuple[float, int]:
-    "The seconds and the rate of a recording, or zeros if it cannot be read."
-    with suppress(AudioFileError, TypeError, ZeroDivisionError):
-        frames, sr = read.read_header(recording)[:2]  # type: ignore[arg-type]
-        return frames / sr, sr
-    return 0, 0
-
-
 def _base(path: object) -> str:
     "The name of a file, in a path from any system."
     return re.split(r"[\\/]", str(path))[-1]
@@ -225,7 +218,7 @@ def _events(file: Path, table: pd.DataFrame, recordings: list[FilePath], label_c
         paths = names.map({name: _recording_of(file, name, recordings) for name in found})
         if is_raven and not offsets and len(table):
             spans = pd.Series(starts).groupby(paths.to_numpy()).agg(["min", "max"]).sort_values("min")
-            (lows, highs), secs = spans.to_numpy().T, np.cumsum([_length(path)[0] for path in spans.index])
+            (lows, highs), secs = spans.to_numpy().T, np.cumsum([read.secs_and_rate(path)[0] for path in spans.index])
             if (lows[1:] + _ROUNDING >= np.maximum(highs, secs)[:-1]).all() if len(lows) > 1 else 0 < secs < highs:
                 ways = "Pass all files, in order, as `recording`, or add each start in its file as `File Offset (s)`"
                 raise ValueError(f"Its times seem to run on from file to file. {ways}.")
@@ -265,7 +258,7 @@ def _raven_rows(events: pd.DataFrame) -> list[Iterable]:
     rows: list = [[*header.split(","), "File Offset (s)", "Annotation", "Score"]]
     facts, before = {}, 0.0
     for path, last in events.groupby("path", sort=False, observed=True)["end_secs"].max().items():
-        secs, sr = _length(path)
+        secs, sr = read.secs_and_rate(path)
         facts[path] = before, f"{(sr or 48_000) / 2:g}", os.path.abspath(os.path.expanduser(path)) if sr else path
         before += secs or last
     for number, (path, label, start, end, score) in enumerate(events[EVENT_COLUMNS].itertuples(index=False), 1):
@@ -281,10 +274,8 @@ def _write_all(contents: dict[Path, bytes]) -> None:
     try:
         for file, draft in drafts.items():
             file.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as out:
+            with synced(draft) as out:
                 out.write(contents[file])
-                out.flush()
-                os.fsync(out.fileno())
             if file.exists():
                 draft.chmod(file.stat().st_mode)
         for file, draft in drafts.items():
@@ -318,7 +309,7 @@ def write_events(
         top = os.path.commonpath([os.path.dirname(path) for path in groups] or ["."])
         tables = {target / f"{os.path.relpath(path, top)}.txt": rows for path, rows in groups.items()}
     for file, table in tables.items():
-        if _is_sound(file) or _length(file)[1]:
+        if _is_sound(file) or read.secs_and_rate(file)[1]:
             raise FileExistsError(f"{file} is the name of a recording. Write its events to {file}.txt.")
         track = ([f"{one.start_secs:.6f}", f"{one.end_secs:.6f}", _as_text(one.label)] for one in table.itertuples())
         rows = _raven_rows(table) if format == "raven" else track

@@ -57,16 +57,14 @@ def _is_for_colours(tfm: Transform) -> bool:
     return isinstance(tfm, Normalize) and tfm.mean is not None and torch.as_tensor(tfm.mean).numel() == 3
 
 
+@Normalize.encodes.dispatch
 def _normalized(self: Normalize, x: TensorMel) -> Any:
     return (x - _MEAN_DB) / _STD_DB if _is_for_colours(self) else self.encodes(x.as_subclass(TensorSeq))
 
 
+@Normalize.decodes.dispatch
 def _denormalized(self: Normalize, x: TensorMel) -> Any:
     return x * _STD_DB + _MEAN_DB if _is_for_colours(self) else self.decodes(x.as_subclass(TensorSeq))
-
-
-Normalize.encodes.dispatch(_normalized)
-Normalize.decodes.dispatch(_denormalized)
 
 
 def _image_settings(learn: Learner) -> tuple[float, float, int] | None:

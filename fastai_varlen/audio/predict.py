@@ -306,12 +306,10 @@ def _whereabouts(dataset: Any, idx: int) -> str:
     return textwrap.fill("/".join(Path(path).parts[-2:]), 40, break_on_hyphens=False) + times
 
 
+@plot_top_losses.dispatch
 def _top_losses(x: TensorAudio | TensorMel, y: Any, samples: Any, outs: Any, raws: Any, losses: Any, **kw: Any) -> None:
     axes = show_samples(samples, len(samples[0]) - 1, outs, losses, len(samples), **kw)
     for idx, ax in enumerate(axes if (dataset := getattr(samples[0][0], "inspected", None)) is not None else ()):
         ax.title.set(text=f"{_whereabouts(dataset, idx)}\n{ax.get_title()}", fontsize=9)
     if kw.get("figsize") is None and kw.get("ctxs") is None:
         axes[0].figure.set_figheight(1.3 * axes[0].figure.get_figheight())  # for the longer titles
-
-
-_ = plot_top_losses.dispatch(_top_losses)

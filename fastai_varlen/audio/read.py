@@ -11,6 +11,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from numbers import Real
@@ -178,6 +179,14 @@ MAX_GAIN = 1000  # Levelling leaves a recording of nothing but hiss quiet
 def at_rate(samples: Any, old: int, new: int) -> Any:
     "A count or a place, in samples at the rate `old`, as the nearest at `new`."
     return (2 * samples * new + old) // (2 * old)
+
+
+def secs_and_rate(recording: Any) -> tuple[float, int]:
+    "Both are 0 if it cannot be read."
+    with suppress(AudioFileError, TypeError, ZeroDivisionError):
+        frames, sr = read_header(recording)[:2]
+        return frames / sr, sr
+    return 0, 0
 
 
 def check_mix(channel: int | None, level_db: float | None) -> None:

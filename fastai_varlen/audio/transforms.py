@@ -22,11 +22,11 @@ from torch import Tensor
 
 from .read import Files, TensorAudio, TensorMel, as_paths, at_rate, read_audio, survey
 from ..batch.core import Padded, TensorSeq, TensorSteps, fields_of, lens_to_mask, like_sample, plain
-from ..core import NeedsLens, check_choice, check_count, check_share
+from ..core import check_choice, check_count, check_share
 from ..draws import item_uniforms
 from ..items.columns import field_lists, source_of
 from ..nn.layers import roll_steps
-from ..tfms.augment import as_padded
+from ..tfms.augment import as_padded, without_lens
 
 # %% auto #0
 __all__ = ['MelSpec', 'WaveTransform', 'AddNoise', 'MixBackground', 'Gain', 'TimeShift']
@@ -107,15 +107,11 @@ def _resized(mel: Tensor, size: tuple[int, int] | None) -> Tensor:
     images = F.interpolate(mel.reshape(-1, 1, *mel.shape[-2:]), size, mode="bilinear", antialias=True)
     return images.reshape(*mel.shape[:-2], *size)
 
-
-def _tensors(sample: object) -> list:
-    return [field.data if isinstance(field, Padded) else field for field in fields_of(sample)]
-
 # %% ../../nbs/audio/transforms.ipynb #5be1de71
-class MelSpec(NeedsLens, Transform):
+class MelSpec(Transform):
     "Turn waveforms `(..., time)` into mel spectrograms `(..., n_mels, frames)`, in dB."
 
-    cacheable = True
+    cacheable = needs_lens = True
     is_enlarged = False  # Did the default `n_fft` grow past 512?
     frame_secs = property(lambda self: self.hop_length / self.sr, doc="From one frame to the next, before resizing.")
 
@@ -157,7 +153,7 @@ class MelSpec(NeedsLens, Transform):
     def __call__(self, x: Any, split_idx: int | None = None) -> Any:
         if self.split_idx not in (None, split_idx):
             return x
-        fields, data = list(fields_of(x)), _tensors(x)
+        fields, data = list(fields_of(x)), fields_of(without_lens(x))
         audio = [at for at, one in enumerate(data) if isinstance(one, TensorAudio)]
         seqs = [at for at, one in enumerate(data) if isinstance(one, TensorSeq) and not isinstance(one, TensorSteps)]
         for at in audio or seqs or [0]:
@@ -169,7 +165,7 @@ class MelSpec(NeedsLens, Transform):
             self._check_rate(source)
 
     def decode(self, x: Any, split_idx: int | None = None) -> Any:
-        for mel in (one for one in _tensors(x) if isinstance(one, TensorMel)):
+        for mel in (one for one in fields_of(without_lens(x)) if isinstance(one, TensorMel)):
             mel.spec = self
         return x
 
@@ -252,10 +248,10 @@ def _mixed(x: Tensor, snr_db: float, samples: NDArray) -> Tensor:
     return x + noise * scale.nan_to_num(0, posinf=0)
 
 # %% ../../nbs/audio/transforms.ipynb #b83acd75
-class WaveTransform(NeedsLens, Transform):
+class WaveTransform(Transform):
     "The base of random changes to a waveform that keep its length. Override `change`."
 
-    split_idx = 0
+    split_idx, needs_lens = 0, True
     sr: int | None = None  # Of the loader, since a batch does not know its rate
     runs_early: bool | None = None  # Does a block call this before its spectrogram?
 
@@ -282,7 +278,7 @@ class WaveTransform(NeedsLens, Transform):
     def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
         if self.split_idx not in (None, split_idx):
             return sample
-        fields, data = list(fields_of(sample)), _tensors(sample)
+        fields, data = list(fields_of(sample)), fields_of(without_lens(sample))
         places = [at for at, one in enumerate(data) if isinstance(one, TensorAudio)]
         if not places and any(isinstance(one, TensorMel) for one in data):
             if self.runs_early is False:
@@ -383,7 +379,7 @@ class TimeShift(WaveTransform):
         self.max_secs: float = max_secs * 1.0
 
     def __call__(self, sample: Any, split_idx: int | None = None) -> Any:
-        if any(isinstance(one, TensorSteps) for one in _tensors(sample)):
+        if any(isinstance(one, TensorSteps) for one in fields_of(without_lens(sample))):
             raise ValueError("`TimeShift` would put a transcript or per-step targets out of step. Use `TimeStretch`.")
         return super().__call__(sample, split_idx)
 

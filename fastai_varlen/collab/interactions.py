@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from .. import tables
-from ..core import Ints, check_choice, check_count, places_in_runs, run_starts
+from ..core import Ints, check_choice, check_count, ranges, run_starts
 from ..datablock.features import ColumnEncoder, is_categorical
 from ..datablock.splits import Split, split_rng
 from ..draws import uniforms_from
@@ -421,7 +421,7 @@ class Interactions:
         "The interactions of those users: for each, its user's place in `users`, and its item."
         counts = self.starts[users + 1] - self.starts[users]
         places = np.repeat(np.arange(len(users)), counts)
-        return places, self.item_codes[self.starts[users][places] + places_in_runs(counts)]
+        return places, self.item_codes[ranges(self.starts[users], counts)]
 
     def distinct(self) -> Interactions:
         "Each pair once, and nothing of their order or of the table."

@@ -24,7 +24,7 @@ from ..batch.core import IGNORE_INDEX, Padded
 from ..batch.show import display_df
 from . import interactions
 from .interactions import Batch, Catalog, Field, Ids, Interactions, NegativeSampler
-from ..core import Ints, check_choice, check_count, places_in_runs, run_starts
+from ..core import Ints, check_choice, check_count, ranges, run_starts
 from ..draws import DrawScope, item_uniforms
 from ..loaders.bucket import BucketDL
 from ..loaders.planned import Batches, PlannedDL
@@ -101,7 +101,7 @@ class HistoryRows(UserRows):
         order = order if self.known_items is None else order[self.known_items[codes[order]]]
         counts = np.bincount(rows[order], minlength=len(idxs))
         lens = np.minimum(counts, self.max_len or len(order))
-        latest = order[places_in_runs(counts) >= np.repeat(counts - lens, counts)]
+        latest = order[ranges(0, counts) >= np.repeat(counts - lens, counts)]
         history = padded_runs(codes[latest], lens, self.longest if same_width else lens.max())
         return Padded.create(history, lens), items_field(items, len(idxs))
 
@@ -453,7 +453,7 @@ class SampledEvalDL(CandidatesDL):
         hashes = DrawScope(self.seed, 0, users).hashes("candidates", len(users))
         items[:, : self.n_neg] = self.sampler.draw_distinct(users, hashes, self.n_neg)
         rows, positives = self.positives.of_users(users)
-        places = rows, self.n_neg + places_in_runs(np.bincount(rows))
+        places = rows, ranges(self.n_neg, np.bincount(rows))
         items[places], labels[places] = positives, 1
         labels[items < 0] = np.nan
         return *self.dataset.inputs(idxs, items.clip(0), self.frozen), torch.from_numpy(labels)
@@ -486,13 +486,13 @@ class HistoryWindows(UserRows):
         size = min(max_len or len(data), len(data)) or 1
         n_windows = -(-steps // size)
         self.users = np.repeat(np.arange(data.n_users), n_windows)
-        ends = steps[self.users] - (n_windows[self.users] - 1 - places_in_runs(n_windows)) * size
+        ends = steps[self.users] - (n_windows[self.users] - 1 - ranges(0, n_windows)) * size
         self.lens = np.minimum(ends, size)
         self.firsts = data.starts[self.users] + ends - self.lens
 
     def places(self, idxs: Ints) -> Ints:
         "Where the steps of those windows are in `data`, one window after another."
-        return np.repeat(self.firsts[idxs], self.lens[idxs]) + places_in_runs(self.lens[idxs])
+        return ranges(self.firsts[idxs], self.lens[idxs])
 
     def new_empty(self) -> HistoryWindows:
         return HistoryWindows(self.data.new_empty(), self.max_len)
@@ -596,7 +596,7 @@ class Histories:
             raise ValueError("After a random split, histories would hold the future. Pass `time_col=` and split by it.")
         users, codes = map(np.concatenate, zip(*((one.user_codes, one.item_codes) for one in (*data.earlier, data))))
         ends = np.flatnonzero((order := users.argsort(kind="stable")) >= len(users) - len(data))
-        lens = places_in_runs(np.bincount(users))[ends]
+        lens = ranges(0, np.bincount(users))[ends]
         return cls(data.catalog, codes[order], ends[lens > 0], lens[lens > 0], data.split_idx)
 
     @classmethod

@@ -129,6 +129,23 @@ def _values(items: Sequence | pd.DataFrame, key: ItemKey, argument: str) -> pd.S
     return find_column(items, key, argument, by_position=False)
 
 
+def _one_each(values: Collection, n: int, argument: str) -> list[pd.Series]:
+    "A value for each item, as one column or several."
+    tables.check_one_each(values, n, argument)
+    if isinstance(values, pd.DataFrame):
+        return [column for _, column in values.items()]
+    cells = values.tolist() if hasattr(values, "tolist") else values
+    name = getattr(values, "name", None) or argument
+    return [pd.Series([tuple(cell) if isinstance(cell, list) else cell for cell in cells], name=name)]
+
+
+def _read_groups(groups: Collection, n: int) -> pd.Series:
+    columns = [read_names(column, "groups") for column in _one_each(groups, n, "groups")]
+    if (blank := np.any([column.isna() for column in columns], axis=0)).any():
+        raise ValueError(f"Item {np.argmax(blank)} has no group. Give it one, or leave it out.")
+    return pd.Series(list(zip(*columns))) if isinstance(groups, pd.DataFrame) else columns[0]
+
+
 def _group_split(items: Sequence | pd.DataFrame, group: ItemKey, label: ItemKey, **shares: Any) -> Splits:
     groups = range(len(items)) if group is None else _read_groups(_values(items, group, "group"), len(items))
     sets = split_groups(groups, None if label is None else _values(items, label, "label"), **shares)
@@ -192,10 +209,8 @@ def _refuse_leaks(parts: Sequence[Ints], groups: pd.Series | None) -> None:
         if (shared := other[np.isin(other, one, kind="table")]).size:
             raise ValueError(f"{len(shared)} item(s), such as item {shared[0]}, are in {sets}. Mend `splits`.")
         if groups is not None and (leaked := groups.iloc[one][groups.iloc[one].isin(groups.iloc[other])]).size:
-            raise ValueError(
-                f"The split that was given puts the group {leaked.tolist()[0]!r} in {sets}. Leave it out to split "
-                "by group, or leave out `group_col` or `groups` if that is meant."
-            )
+            fix = "Leave it out to split by group, or leave out `group_col` or `groups` if that is meant."
+            raise ValueError(f"The split that was given puts the group {leaked.tolist()[0]!r} in {sets}. {fix}")
 
 
 def keep_groups_whole(splits: Splits, groups: Collection) -> Splits:
@@ -208,26 +223,9 @@ def keep_groups_whole(splits: Splits, groups: Collection) -> Splits:
     return [np.flatnonzero(sets == one).tolist() for one in range(2)]
 
 # %% ../../nbs/datablock/splits.ipynb #e8eae8be
-def _one_each(values: Collection, n: int, argument: str) -> list[pd.Series]:
-    "A value for each item, as one column or several."
-    tables.check_one_each(values, n, argument)
-    if isinstance(values, pd.DataFrame):
-        return [column for _, column in values.items()]
-    cells = values.tolist() if hasattr(values, "tolist") else values
-    name = getattr(values, "name", None) or argument
-    return [pd.Series([tuple(cell) if isinstance(cell, list) else cell for cell in cells], name=name)]
-
-
 def _are_amounts(column: pd.Series) -> bool:
     "As strata, numbers that seldom repeat would all go to training, which needs one of each."
     return column.dtype.kind in "iuf" and column.nunique() > max(len(column) / 2, 10)
-
-
-def _read_groups(groups: Collection, n: int) -> pd.Series:
-    columns = [read_names(column, "groups") for column in _one_each(groups, n, "groups")]
-    if (blank := np.any([column.isna() for column in columns], axis=0)).any():
-        raise ValueError(f"Item {np.argmax(blank)} has no group. Give it one, or leave it out.")
-    return pd.Series(list(zip(*columns))) if isinstance(groups, pd.DataFrame) else columns[0]
 
 # %% ../../nbs/datablock/splits.ipynb #1c691825
 @dataclass(frozen=True)

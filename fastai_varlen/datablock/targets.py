@@ -85,20 +85,12 @@ _AT_ONCE = 2**17  # Steps, since a target may be a mapped file
 _MIN_JUDGED = 30  # The steps that it takes to doubt a dtype
 
 
-class _Ids:
-    "fastai stops decoding at the first value that has a `show`, and ids must go on to become labels."
-
-    @property
-    def show(self) -> NoReturn:
-        raise AttributeError("Label ids do not show themselves. Decode them with the loader first.")
+class TensorStepIds(TensorSteps):
+    show = property()  # Hides the method: fastai stops decoding at the first value that has one
 
 
-class TensorStepIds(_Ids, TensorSteps):
-    pass
-
-
-class TensorTranscriptIds(_Ids, TensorTranscript):
-    pass
+class TensorTranscriptIds(TensorTranscript):
+    show = property()
 
 
 class StepLabels(list):

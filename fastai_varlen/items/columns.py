@@ -400,7 +400,5 @@ def fastest_columns(live: Sequence[LiveColumn], between: Mapping[int, tuple], de
         return []  # another kind of dataset may load its items in its own way
     is_cached = any(source.cache for source in sources_of(live[0].dataset).values())
     keep_labels = is_cached or isinstance(live[0].field.items, ColumnItems)
-    return [
-        _StagedColumn(one.field, between[at], describe) if between.get(at) else _fastest(one, keep_labels, describe)
-        for at, one in enumerate(live)
-    ]
+    staged = {at: _StagedColumn(live[at].field, tfms, describe) for at, tfms in between.items() if tfms}
+    return [staged[at] if at in staged else _fastest(one, keep_labels, describe) for at, one in enumerate(live)]

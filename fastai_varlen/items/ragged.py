@@ -131,7 +131,7 @@ _LOCK = "ragged.lock"  # Held in a draft's folder for as long as its writer live
 
 
 @contextmanager
-def _synced(path: Path) -> Iterator[IO[bytes]]:
+def synced(path: Path) -> Iterator[IO[bytes]]:
     with path.open("wb") as file:
         yield file
         file.flush()
@@ -146,7 +146,7 @@ def _write_header(file: IO[bytes], dtype: np.dtype, size: int) -> None:
 
 def _write_files(folder: Path, items: Iterable[NDArray], dim: int, generation: int) -> None:
     lens, size, finite, checksum = array("q", [0]), 0, True, 0
-    with _synced(folder / f"values.{generation}.npy") as file:
+    with synced(folder / f"values.{generation}.npy") as file:
         for item in items:
             if len(lens) == 1:
                 dtype, shape = item.dtype, list(item.shape)
@@ -158,11 +158,11 @@ def _write_files(folder: Path, items: Iterable[NDArray], dim: int, generation: i
         if len(lens) == 1:
             raise ValueError("There are no sequences to store. If they come from an iterator, it may be used up.")
         _write_header(file, dtype, size)
-    with _synced(folder / f"offsets.{generation}.npy") as file:
+    with synced(folder / f"offsets.{generation}.npy") as file:
         np.save(file, np.cumsum(lens, dtype=np.int64))
     shape[dim] = -1
     meta = {"format": STORE_FORMAT, "generation": generation, "shape": shape, "dim": dim, "finite": finite}
-    with _synced(folder / _META) as file:
+    with synced(folder / _META) as file:
         file.write(json.dumps(meta | {"checksum": checksum}).encode())
 
 

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 from ..batch.rows import Rows, take_steps
-from ..core import Ints, check_choice, check_count
+from ..core import Ints, check_choice, check_count, ranges
 from ..draws import numbered
 from .ragged import Sequences
 
@@ -170,7 +170,7 @@ class StepGrid:
         if (total := (counts := np.where(steps < width, 1, counts)).sum()) > MAX_WINDOWS:
             raise ValueError(f"That makes {total:,} windows, too many to hold. Choose a longer hop.")
         owners = np.repeat(np.arange(len(lens)), counts)
-        starts = (np.arange(total) - (np.cumsum(counts) - counts)[owners]) * hop
+        starts = ranges(0, counts) * hop
         if self.tail == "shift":
             starts = np.minimum(starts, np.maximum(lens - width, 0)[owners])
         return Windows(owners, starts, np.minimum(lens[owners] - starts, width))

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from ..batch.core import is_exporting, lens_as, on_host, plain
 from ..core import check_choice, check_count
 from ..packed.rules import by_step
-from ..packed.run import argument_names, groups_of_like_length
+from ..packed.run import argument_names
 from ..packed.tensor import PackedTensor
+from ..planning.plan import cheapest_groups
 
 # %% auto #0
 __all__ = ['fill_padding', 'MaskedBatchNorm', 'StepNorm', 'MaskedConv', 'MaskedSequential', 'MaskedResBlock', 'MaskedMeanPool',
@@ -375,7 +376,7 @@ def _as_scan(rnn: nn.RNNBase, x: Tensor) -> Tensor:
 def _in_stairs(lstm: nn.LSTM, x: PackedTensor, backwards: bool) -> Tensor:
     "The last states are not needed, so items can be padded to a few lengths: one call from each length to the next."
     slots, state, outs = x.places.lens.copy(), None, []
-    for group in groups_of_like_length(slots, _LSTM_CALL_COST):
+    for group in cheapest_groups(slots, _LSTM_CALL_COST):
         slots[group] = slots[group].max()
     move, sizes = by_step(x.places, slots, backwards)
     widths, heights = (one[::-1] for one in np.unique(sizes, return_counts=True))

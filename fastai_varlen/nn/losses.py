@@ -9,7 +9,7 @@ import copy
 from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from numbers import Integral
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -45,16 +45,9 @@ def in_step(pred: Tensor, targ: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     pred = plain(pred).movedim(axis, -1) if pred.ndim > 2 else plain(pred)
     has_values = targ.is_floating_point() or targ.ndim > 2
     if pred.shape[:2] != targ.shape[:2] or (has_values and pred.numel() != targ.numel()):
-        raise ValueError(
-            f"The output has shape {given} and the per-step target {tuple(targ.shape)}. The model must give "
-            "`(bs, time, outputs)` without striding; for `(bs, outputs, time)`, give the loss `axis=1`."
-        )
+        fix = "Give `(bs, time, outputs)` without striding; for `(bs, outputs, time)`, give the loss `axis=1`."
+        raise ValueError(f"The output has shape {given} and the per-step target {tuple(targ.shape)}. {fix}")
     return pred.reshape(targ.shape) if has_values else pred, targ
-
-
-def is_stock_loss(loss: object) -> bool:
-    "Is it fastai's or torch's, and so unaware of padding?"
-    return hasattr(loss, "reduction") and type(loss).__module__.partition(".")[0] in ("fastai", "torch")
 
 # %% ../../nbs/nn/losses.ipynb #44418e8f
 class MaskedLoss(nn.Module):
@@ -130,13 +123,6 @@ class MaskedMSE(MaskedLoss):
     ):
         super().__init__(nn.MSELoss(), axis=axis, reduction=reduction)
 
-# %% ../../nbs/nn/losses.ipynb #efd4b8b2
-@runtime_checkable
-class LengthAwareLoss(Protocol):
-    "A loss whose target does not mark the real steps. `VarLenCallback` passes each output through `with_lens`."
-
-    def with_lens(self, pred: Tensor, lens: Tensor, side: str, describe: Callable[[int], str]) -> Tensor: ...
-
 # %% ../../nbs/nn/losses.ipynb #49fa39a7
 _NEVER = -1e4  # A logit whose probability is exactly 0, and which half precision can hold
 
@@ -197,19 +183,15 @@ class CTCLoss(nn.Module):
         real, n_out, blank = targ != IGNORE_INDEX, pred.shape[-1], _place_of(self.blank, pred.shape[-1])
         if (wrong := (targ >= n_out) | (targ == blank)).any():
             label, item = int(targ[wrong].max()), describe(int(wrong.nonzero()[0, 0]))
-            raise ValueError(
-                f"The target of {item} holds {label}, but the model has {n_out} outputs, and {blank} is the blank. "
-                f"Number the labels as the model does, give it {label + 2} outputs, or pass `CTCLoss(blank=...)`."
-            )
+            found = f"The target of {item} holds {label}, but the model has {n_out} outputs, and {blank} is the blank."
+            raise ValueError(f"{found} Use its ids, give it {label + 2} outputs, or pass `CTCLoss(blank=...)`.")
         n_labels = real.sum(1)
         needed = n_labels + ((targ[:, 1:] == targ[:, :-1]) & real[:, 1:]).sum(1)  # a blank parts repeated labels
         too_short = needed > lens
         if too_short.any() and not self.zero_infinity:
             row = int(too_short.nonzero()[0])
-            raise ValueError(
-                f"The target of {describe(row)} needs {int(needed[row])} steps, and the model gives "
-                f"{int(lens[row])}. Stride less, or pass `CTCLoss(zero_infinity=True)` to leave such items out."
-            )
+            found = f"The target of {describe(row)} needs {needed[row]} steps, and the model gives {lens[row]}."
+            raise ValueError(f"{found} Stride less, or pass `CTCLoss(zero_infinity=True)` to leave such items out.")
         log_probs = pred.float().log_softmax(-1).transpose(0, 1)
         # The kernel can leave out padding on the right, which is most of a random batch
         widths = lens.clamp(1, pred.shape[1]) if side == "right" else torch.full_like(lens, pred.shape[1])
@@ -301,17 +283,12 @@ def edit_distance(a: Sequence[Hashable], b: Sequence[Hashable]) -> int:
         row = np.minimum.accumulate(row - places) + places  # insertions
     return int(row[-1])
 
-
-def is_additive(metric: Metric) -> bool:
-    "Does `metric` say by `adds_up` that its whole state is a `total` and a `count`, which processes can sum?"
-    return bool(getattr(metric, "adds_up", False))
-
 # %% ../../nbs/nn/losses.ipynb #44cca4eb
 class TokenErrorRate(Metric):
     """The edits that turn the predicted labels into the targets, over the number of target labels. A prediction is
     CTC's best path, or, if the model has an output for each label, the best label at each."""
 
-    adds_up = True
+    adds_up = True  # Its whole state is `total` and `count`, which several processes sum
 
     def reset(self) -> None:
         self.total, self.count = 0, 0
@@ -353,10 +330,8 @@ class WordErrorRate(TokenErrorRate):
         known = getattr(getattr(target_encoder(learn.dls), "vocab", None), "o2i", {})
         labels = [" ", "|"] if self.separator is None else [self.separator]
         if not (found := [known[label] for label in labels if label in known]):
-            raise ValueError(
-                f"The loaders have no label {' or '.join(map(repr, labels))} to part words. Pass its id as "
-                "`WordErrorRate(separator=...)`. If each label is a word, use `TokenErrorRate`."
-            )
+            fix = "Pass its id as `WordErrorRate(separator=...)`. If each label is a word, use `TokenErrorRate`."
+            raise ValueError(f"The loaders have no label {' or '.join(map(repr, labels))} to part words. {fix}")
         return found[0]
 
     def units(self, learn: Learner, ids: list[int]) -> Sequence[Hashable]:

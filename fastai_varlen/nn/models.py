@@ -5,7 +5,6 @@
 # %% ../../nbs/nn/models.ipynb #0c7f1e12
 from __future__ import annotations
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -278,7 +277,7 @@ class SeqModel(Versioned, layers.MaskedLayer):
     alternatives: Sequence[tuple[type[SeqModel], dict[str, Any]]] = ()  # Each class with its arguments
     n_rebuilds = 0  # How often the parameters were replaced or resized
     loss_degree = 0  # For `in_units`
-    gives_features = False  # In place of outputs: see `feature_model`
+    gives_features = False  # What the head reads, in place of outputs
 
     def __init__(
         self,
@@ -419,13 +418,6 @@ def seq_splitter(model: Any) -> list[list[nn.Parameter]]:
     early = [*model.stem.parameters(), *model.body.parameters()]
     late = [part for part in (model.pool, model.static, model.head) if part is not None]
     return [early, [weights for part in late for weights in part.parameters()]]
-
-
-def feature_model(model: SeqModel) -> SeqModel:
-    "A model that shares the weights of `model`, and gives what its head reads."
-    bare = copy.copy(model)
-    bare.gives_features = True
-    return bare
 
 # %% ../../nbs/nn/models.ipynb #431a1460
 class SeqCNN(SeqModel):

@@ -19,10 +19,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ..batch.core import on_host
-from ..core import Ints, check_count, places_in_runs
+from ..core import Ints, check_count, ranges
 from .layers import fill_padding, real_lens
 from .models import JoinStatic, Part, SeqModel
 from ..packed.tensor import PackedTensor
+from ..planning.plan import Batching
 
 # %% auto #0
 __all__ = ['SeqRocket']
@@ -172,7 +173,7 @@ def _features_by_numpy(kernels: RocketKernels, items: Sequence[NDArray]) -> Tens
         row[:, start : start + len(item)] = item.T
     n_pieces = -(-lens // n_bits)
     owners = np.repeat(np.arange(len(lens)), n_pieces)
-    firsts = places_in_runs(n_pieces) * n_bits
+    firsts = ranges(0, n_pieces) * n_bits
     # `(dilations, 2, items)`: the steps at each end that the even and the odd kernels leave out
     is_inner = (np.arange(len(reaches))[:, None] + np.arange(2)) % 2
     margins = np.where(lens > 2 * reaches[:, None], reaches[:, None], 0)[:, None] * is_inner[..., None]
@@ -194,10 +195,8 @@ def _features_by_numpy(kernels: RocketKernels, items: Sequence[NDArray]) -> Tens
 def _features_by_torch(kernels: RocketKernels, items: Sequence[NDArray]) -> Tensor:
     "The same, in groups of like length."
     lens, rows, device = np.array([len(item) for item in items]), dict[int, Tensor](), kernels.gains.device
-    waiting, n_steps = np.argsort(-lens).tolist(), 512 if device.type == "cpu" else 2 * _STEPS_AT_ONCE
-    while waiting:
-        width = max(lens[waiting[0]], 1)
-        group, waiting = waiting[: max(n_steps // width, 1)], waiting[max(n_steps // width, 1) :]
+    for group in Batching(budget=512 if device.type == "cpu" else 2 * _STEPS_AT_ONCE).plan(lens.clip(min=1), 0, 0):
+        width = lens[group].max(initial=1)
         x = np.stack([np.pad(items[at].T, ((0, 0), (0, width - lens[at]))) for at in group])
         rows.update(zip(group, kernels(torch.from_numpy(x).to(device), torch.from_numpy(lens[group]).to(device))))
     return torch.stack([rows[at] for at in range(len(items))]).cpu()
@@ -309,10 +308,8 @@ class SeqRocket(SeqModel):
         **kwargs: Any,  # For `SeqModel`
     ):
         if kwargs.get("per_step") or kwargs.get("n_tokens") is not None or "pool" in kwargs:
-            raise ValueError(
-                '`"rocket"` gives one output for each item, from real values, with a pooling of its own. For per-step '
-                'targets or tokens use `"cnn"`; if the integers are readings, convert them to floats.'
-            )
+            fix = 'For per-step targets or tokens use `"cnn"`; if the integers are readings, convert them to floats.'
+            raise ValueError(f'`"rocket"` gives one output for each item, from real values, with no `pool`. {fix}')
         pool = RocketLayer(n_in, n_features)
         super().__init__(nn.Identity(), n_in, pool.n_out + n_static, n_out, pool="mean", dropout=dropout, **kwargs)
         self.pool, self.static = pool, JoinStatic(n_static, pool.n_out, n_hidden=0) if n_static else None

@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from ..core import Ints
+from ..core import Ints, ranges
 from . import tensor
-from .tensor import Layout, Move, TimeSize, Uneven, linear_map, ranges, refuse, take, to_device
+from .tensor import Layout, Move, TimeSize, Uneven, linear_map, refuse, take, to_device
 from .tensor import PackedTensor as Packed
 from ..planning.plan import cheapest_groups
 
@@ -57,10 +57,8 @@ def _listed(values: tuple) -> list:
 
 def _check_lens(x: Packed, too_short: Any, what: str) -> None:
     if (too_short := too_short & (x.places.lens > 0)).any():
-        raise ValueError(
-            f"Item {too_short.argmax()} of the batch is too short for the model: it is down to "
-            f"{x.places.lens[too_short.argmax()]} step(s) where it meets {what}. Lengthen or leave out such items."
-        )
+        found = f"it is down to {x.places.lens[(at := too_short.argmax())]} step(s) where it meets {what}"
+        raise ValueError(f"Item {at} of the batch is too short for the model: {found}. Lengthen it or leave it out.")
 
 # %% ../../nbs/packed/rules.ipynb #ae952be1
 def _cleared(row: Tensor, places: Layout, axis: int, value: float = 0) -> Tensor:
@@ -278,7 +276,7 @@ def _slice_time(x: Packed, index: slice) -> Packed:
     firsts, lens, step = np.array([span.start for span in spans]), np.array(list(map(len, spans))), spans[0].step
     gap = int((old.room + old.lens - lens).min()) if step == 1 else 0
     places = old.spaced(gap if _is_narrow(lens, gap) else 0, lens=lens)
-    sources = np.repeat(old.starts + firsts, lens) + ranges(0 * lens, lens) * step
+    sources = np.repeat(old.starts + firsts, lens) + ranges(0, lens) * step
     return x._like(Move(sources, places.places, old.size, places.size)(x.row, x.time_dim), places)
 
 
@@ -540,7 +538,7 @@ def _conv_without_gaps(x: Packed, weight: Tensor, bias: Tensor | None, dilation:
     _check_lens(x, lens < 1, "a convolution")
     places, steps = x.places.spaced(1, lens=lens), x.steps()
     out = (steps.new_zeros(n_out) if bias is None else bias).repeat(places.size, 1)
-    positions, starts, limits = ranges(0 * old + ends[0], old), places.starts.repeat(old), lens.repeat(old)
+    positions, starts, limits = ranges(ends[0], old), places.starts.repeat(old), lens.repeat(old)
     for tap, matrix in enumerate(weight.unbind(2)):
         at = positions - tap * dilation
         targets = torch.from_numpy(np.where((at >= 0) & (at < limits), starts + at, places.size - 1))  # or into a gap
@@ -555,7 +553,7 @@ def _conv_small(x: Packed, weight: Tensor, bias: Tensor | None, stride: int, dil
     def plan() -> tuple[Ints, Tensor]:
         lens = np.where(old.lens > 0, (old.lens + (sum(ends) - (n_taps - 1) * dilation - 1)) // stride + 1, 0)
         _check_lens(x, lens < 1, f"a window of {(n_taps - 1) * dilation + 1}")
-        steps = ranges(0 * lens, lens) * stride + (np.arange(n_taps) * dilation - ends[0])[:, None]
+        steps = ranges(0, lens) * stride + (np.arange(n_taps) * dilation - ends[0])[:, None]
         is_real = (steps >= 0) & (steps < old.lens.repeat(lens))
         return lens, torch.from_numpy(np.where(is_real, steps + old.starts.repeat(lens), old.size).ravel())
 
@@ -800,7 +798,7 @@ def by_step(places: Layout, slots: Ints, backwards: bool = False) -> tuple[Move,
     "The move into a `PackedSequence` of the items, padded to `slots`, and the number of items at each of its steps."
     lens = places.lens[order := np.argsort(-slots, kind="stable")]
     sizes = len(lens) - np.bincount(slots).cumsum()[:-1]
-    steps = -ranges(1 - lens, lens) if backwards else ranges(0 * lens, lens)
+    steps = -ranges(1 - lens, lens) if backwards else ranges(0, lens)
     cells = (sizes.cumsum() - sizes)[steps] + np.arange(len(lens)).repeat(lens)
     return Move(ranges(places.starts[order], lens), cells, places.size, int(slots.sum())), sizes
 

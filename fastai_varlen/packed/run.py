@@ -78,11 +78,6 @@ def check_call_cost(call_cost: float | None) -> None:
     if call_cost is not None and not (isinstance(call_cost, int | float | np.number) and call_cost >= 0):
         raise ValueError(f"`call_cost` is a number of steps, 0 or more, not {call_cost!r}.")
 
-
-def groups_of_like_length(lens: Tensor | Ints, call_cost: float) -> list[Ints]:
-    "The rows of each group, so that the padded steps plus `call_cost` for each group are fewest."
-    return cheapest_groups(as_lens(lens), call_cost)
-
 # %% ../../nbs/packed/run.ipynb #61221406
 def _rows_of(field: Any, rows: list[int], bs: int) -> Any:
     "The part of one input that belongs to those items."
@@ -129,10 +124,8 @@ def _joined(groups: Sequence[Ints], side: str, out_lens: Callable | None, probe:
         parts = tuple(part[None] if size == 1 else part for part, size in zip(parts, sizes))
     along = list(zip(*(part.shape for part in parts)))
     if not (axes := [axis for axis, found in enumerate(along) if list(found) == sizes]):
-        raise ValueError(
-            f"The model gives the shape {tuple(first.shape)} for {sizes[0]} item(s), so its rows are not items and "
-            "cannot be put back in order. Return `(bs, ...)`, or pass `pack=False`."
-        )
+        found = f"The model gives the shape {tuple(first.shape)} for {sizes[0]} item(s), so its rows are not items."
+        raise ValueError(f"{found} Return `(bs, ...)`, or pass `pack=False`.")
     axis = next((axis for axis in axes if probe is not first and probe.shape[axis] != 1), axes[0])
     uneven = [at for at, found in enumerate(along) if at != axis and len(set(found)) > 1]
     if out_lens and len(uneven) == 1:
@@ -354,10 +347,7 @@ class ByLength(nn.Module):
     def _with_lens(self, x: Tensor, lens: Ints, dim: int, side: str, by_position: bool) -> Any:
         asked, axis = asked_for(self.model), dim + (dim >= 0)
         if side == "left" and (asked == {"lens"} or by_position):
-            raise ValueError(
-                "The batch is padded on the left, and `lens` alone cannot tell the model so. Pad on the right, or let "
-                "`forward` take `mask` or `side`."
-            )
+            raise ValueError("The batch is padded on the left, so `forward` must take `mask` or `side` beside `lens`.")
 
         def run(fields: Sequence) -> Any:
             part, own = fields

@@ -24,7 +24,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from ..core import Ints, as_lens, check_choice
+from ..core import Ints, as_lens, check_choice, ranges
 
 # %% auto #0
 __all__ = ['PackedTensor']
@@ -55,10 +55,8 @@ def refuse(reason: str, mixes_items: bool = False, final: bool = True) -> NoRetu
     trace = current_trace.get(Trace())
     trace.refusal = trace.refusal or (reason if final else None)
     trace.asked_size, trace.mixes_items = trace.asked_size or not final, trace.mixes_items or mixes_items
-    raise NeedsGroups(
-        f"A packed batch cannot do this: {reason}. Wrap the model in `ByLength`, which then runs it on items of equal "
-        "length. Outside a model, take `.unbind()`, `.steps()` or `.padded()` first."
-    )
+    fix = "Wrap the model in `ByLength`. Outside a model, take `.unbind()`, `.steps()` or `.padded()` first."
+    raise NeedsGroups(f"A packed batch cannot do this: {reason}. {fix}")
 
 # %% ../../nbs/packed/tensor.ipynb #60120e70
 class TimeSize:
@@ -130,12 +128,6 @@ def to_device(device: torch.device, *arrays: Ints) -> Sequence[Tensor]:
         return [torch.from_numpy(array) for array in arrays]
     joined = torch.from_numpy(np.concatenate(arrays)).to(device, non_blocking=device.type == "cuda")
     return joined.split([len(array) for array in arrays])
-
-
-def ranges(starts: Ints, lens: Ints) -> Ints:
-    "`arange(start, start + n)` for each start and length, joined."
-    ends = lens.cumsum()
-    return (starts - ends + lens).repeat(lens) + np.arange(ends[-1])
 
 
 def round_up(size: int, per_octave: int) -> int:
@@ -289,7 +281,7 @@ class Layout:
         values = values.to(torch.promote_types(row.dtype, torch.float32))
         if self.longest > SUMMED_AT_ONCE:
             counts = -(-self.lens // SUMMED_AT_ONCE)
-            firsts = np.repeat(self.lens.cumsum() - self.lens, counts) + ranges(0 * counts, counts) * SUMMED_AT_ONCE
+            firsts = np.repeat(self.lens.cumsum() - self.lens, counts) + ranges(0, counts) * SUMMED_AT_ONCE
             pieces, *rest = to_device(row.device, firsts, np.arange(len(firsts)), counts.cumsum() - counts)
             values, (places, offsets) = F.embedding_bag(places, values, pieces, mode="sum"), rest
         sums = F.embedding_bag(places, values, offsets, mode="sum").to(row.dtype)
@@ -457,10 +449,8 @@ class PackedTensor(Uneven):
         steps = [item.movedim(_item_axis(dim, item.ndim), 0) for item in steps]
         lens = _checked_lens([len(item) for item in steps])
         if bad := next((at for at, item in enumerate(steps) if item.shape[1:] != steps[0].shape[1:]), None):
-            raise ValueError(
-                f"Item {bad} has shape {tuple(items[bad].shape)} and item 0 {tuple(items[0].shape)}, but only the time "
-                f"axis may differ, and that is `dim={dim}`. For `(time, features)`, pass `dim=0`."
-            )
+            found = f"Item {bad} has shape {tuple(items[bad].shape)} and item 0 {tuple(items[0].shape)}"
+            raise ValueError(f"{found}, but only `dim={dim}` may differ. For `(time, features)`, pass `dim=0`.")
         return cls.from_steps(torch.cat(steps), lens, dim)
 
     @classmethod
@@ -540,7 +530,7 @@ class PackedTensor(Uneven):
 
     def positions(self) -> PackedTensor:
         "The position of each step in its item, as `(bs, time)`."
-        (row,) = to_device(self.device, ranges(0 * self.places.lens, self.places.lens + self.places.room))
+        (row,) = to_device(self.device, ranges(0, self.places.lens + self.places.room))
         return PackedTensor(row[None], self.places, 0, 1)
 
     def select_items(self, rows: Tensor | ArrayLike) -> PackedTensor:
@@ -573,10 +563,8 @@ class PackedTensor(Uneven):
 def check_fit(x: Tensor, lens: Ints, dim: int) -> None:
     "Raise unless `lens` can be the lengths of the padded batch `x`."
     if len(lens) != len(x) or lens.max(initial=0) > x.shape[_item_axis(dim, x.ndim - 1) + 1]:
-        raise ValueError(
-            f"`lens` has {len(lens)} lengths of up to {lens.max(initial=0)}, which do not fit a batch of shape "
-            f"{tuple(x.shape)} with `dim={dim}`. For `(bs, time, features)`, pass `dim=0`."
-        )
+        found = f"`lens` has {len(lens)} lengths of up to {lens.max(initial=0)}, which do not fit {tuple(x.shape)}"
+        raise ValueError(f"{found} with `dim={dim}`. For `(bs, time, features)`, pass `dim=0`.")
 
 # %% ../../nbs/packed/tensor.ipynb #621d19f9
 BROADCASTING: set[Callable] = set()  # Their operands' axes are matched from the right

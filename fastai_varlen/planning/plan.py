@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..core import Ints, as_lens, check_choice, check_count
+from ..core import Ints, as_lens, check_choice, check_count, ranges, run_starts
 
 # %% auto #0
 __all__ = ['Plan', 'BucketSampler', 'plan_batches', 'padding_waste', 'batch_repeat', 'choose_widths']
@@ -115,12 +115,11 @@ class Plan(Sequence):
     @property
     def bounds(self) -> Ints:
         "Where the batches begin and end in `flat()`."
-        return np.concatenate([[0], np.cumsum(self.sizes)])
+        return run_starts(self.sizes)
 
     def flat(self) -> Ints:
         "Every index, batch after batch."
-        places = np.repeat(self._stops - np.cumsum(self.sizes), self.sizes)
-        return self._order[np.add(places, np.arange(len(places)), out=places)]
+        return self._order[ranges(self._starts, self.sizes)]
 
     def maxima(self, values: NDArray) -> NDArray:
         "The largest of the items' `values` in each batch. Of lengths, that is the batch's width."
@@ -224,15 +223,6 @@ def cell_cuts(order: Ints, costs: NDArray, bounds: Ints, mix: float | None, phas
     return bounds[1:-1][np.diff(np.floor(phase + np.cumsum(chances)), prepend=0) > 0]
 
 # %% ../../nbs/planning/plan.ipynb #7087f0c7
-def _starts(sizes: Ints) -> Ints:
-    return np.cumsum(sizes) - sizes
-
-
-def _places_within(sizes: Ints) -> Ints:
-    "0 to `size - 1`, for each of `sizes` in turn."
-    return np.arange(sizes.sum()) - np.repeat(_starts(sizes), sizes)
-
-
 def _running_max(values: Ints, groups: Ints) -> Ints:
     "The largest of each column so far, starting anew with each of the rising `groups`."
     lift = groups[:, None] * (values.max() + 1)
@@ -246,16 +236,16 @@ def _best_split(table: LengthTable, sides: Ints, axis: int, sizes: Ints, rooms: 
     ranks = np.argsort(cells * (widths.max() + 1) + widths, kind="stable")
     n_batches = -(-sizes // rooms)
     cell = np.repeat(np.arange(len(sizes)), n_batches)
-    before = _places_within(n_batches) * rooms[cell]  # each batch, and the items of its cell before it
-    widest = np.maximum.reduceat(sides[ranks], _starts(sizes)[cell] + before)
+    before = ranges(0, n_batches) * rooms[cell]  # each batch, and the items of its cell before it
+    widest = np.maximum.reduceat(sides[ranks], run_starts(sizes)[:-1][cell] + before)
     up_to = table.cost_at(_running_max(widest, cell))
     from_on = table.cost_at(_running_max(widest[::-1], -cell[::-1]))[::-1]
-    whole, after = from_on[_starts(n_batches)][cell], sizes[cell] - before
+    whole, after = from_on[run_starts(n_batches)[:-1]][cell], sizes[cell] - before
     savings = (before * (whole - np.roll(up_to, 1)) + after * (whole - from_on)).astype(np.float64)
     savings[after < np.minimum(least, rooms[cell])] = 0
     if rng is not None:  # chance may hide up to 0.6 of a saving
         savings *= (1 - 0.6 * rng.random(len(cell))) * (1 - 0.6 * rng.random(len(sizes)))[cell]
-    best = np.lexsort((-savings, cell))[_starts(n_batches)]
+    best = np.lexsort((-savings, cell))[run_starts(n_batches)[:-1]]
     return ranks, before[best], savings[best]
 
 
@@ -268,9 +258,9 @@ def group_by_shape(order: Ints, table: LengthTable, room: Callable, mix: float |
     worth = table.costs[order].sum() / n_batches if mix is None else np.inf  # a saving that outweighs any mixing
     starts, sizes, bounds = np.array([0]), np.array([len(order)]), [np.array([0, len(order)])]
     while len(starts) and mix != 1:
-        places = np.repeat(starts, sizes) + _places_within(sizes)
+        places = ranges(starts, sizes)
         sides = table.sides[order[places]]
-        rooms = room(table.cost_at(np.maximum.reduceat(sides, _starts(sizes))))
+        rooms = room(table.cost_at(np.maximum.reduceat(sides, run_starts(sizes)[:-1])))
         options = (_best_split(table, sides, axis, sizes, rooms, least, rng) for axis in range(sides.shape[1]))
         ranks, halves, by_axis = zip(*options)
         axes, savings = np.argmax(by_axis, 0), np.max(by_axis, 0)
@@ -294,7 +284,7 @@ def bounds_by_size(n: int, bs: int, short_at: int, avoid_single: bool) -> Ints:
         if avoid_single and n % bs == 1 and 2 < bs < n:
             sizes[short_at] += 1
             sizes[short_at - 1] -= 1
-    return np.concatenate([[0], np.cumsum(sizes)])
+    return run_starts(sizes)
 
 
 def bounds_by_room(room: Ints) -> Ints:

@@ -20,7 +20,7 @@ from ..batch import core
 from ..batch.core import Padded, Sample, TensorSeq, TensorSteps, fields_of, like_sample, plain
 from ..batch.dicts import DictBatch
 from ..batch.rows import check_padding, take_steps
-from ..core import Ints, NeedsLens, check_choice, check_count, check_share, needs_lens, size_limits
+from ..core import Ints, check_choice, check_count, check_share, needs_lens, size_limits
 from ..draws import describe_item, item_uniforms
 from .pad import ShapeFields, Shaper, misaligned_target, resample
 
@@ -28,10 +28,10 @@ from .pad import ShapeFields, Shaper, misaligned_target, resample
 __all__ = ['PaddedTransform', 'TimeCrop', 'TimeStretch', 'TimeMask', 'ChannelMask']
 
 # %% ../../nbs/tfms/augment.ipynb #21fe6c5d
-class PaddedTransform(NeedsLens, Transform):
+class PaddedTransform(Transform):
     "An `after_batch` transform that sees each sequence input as a `Padded`."
 
-    n_inp = 1
+    n_inp, needs_lens = 1, True
     time_dims: Mapping[int, core.Dim] = {}  # Of the inputs, for plain tensors that come without lengths
 
     def encode_padded(self, batch: Padded, field: int) -> Padded:
@@ -96,10 +96,8 @@ def with_lens_of(before: Sample, after: Sample, tfm: Any, needed: bool) -> Sampl
             lens = torch.as_tensor(tfm.out_lens(plain(old.lens).cpu().numpy()), device=new.device)
             fields[at] = Padded.create(new, lens, old.dim, old.side)
         elif needed:
-            raise ValueError(
-                f"`{getattr(tfm, 'name', tfm)}` changes the batch's time axis, so its lengths no longer hold. Give it "
-                "a method `out_lens(lens)`, or subclass `PaddedTransform`, or run it on items instead."
-            )
+            fix = "Give it a method `out_lens(lens)`, or subclass `PaddedTransform`, or run it on items instead."
+            raise ValueError(f"`{getattr(tfm, 'name', tfm)}` changes the batch's time axis, and so its lengths. {fix}")
     return like_sample(after, fields)
 
 
@@ -114,9 +112,7 @@ def run_beside_lens(
             continue
         warps = split_idx == 0 and not decode and any(kind.__name__ == "AffineCoordTfm" for kind in type(tfm).__mro__)
         if warps and any(isinstance(one, Padded) and not one.mask.all() for one in fields_of(batch)):
-            raise ValueError(
-                f"{type(tfm).__name__} would warp the padding too. Use item transforms, such as `FlipItem`."
-            )
+            raise ValueError(f"{type(tfm).__name__} would warp the padding. Use an item transform, as `FlipItem`.")
         needed = not decode and (asked or any(map(needs_lens, tfms[at:])))
         batch = with_lens_of(batch, call(without_lens(batch), split_idx=split_idx), None if decode else tfm, needed)
         if isinstance(tfm, Normalize) and shaper is not None:
@@ -140,10 +136,8 @@ def _scaled(norm: Normalize, x: TensorSeq, undo: bool) -> Tensor:
     axes = [axis for axis in range(1, x.ndim) if axis not in as_padded(x).batch_dims]
     n = 0 if norm.mean is None or not x.is_floating_point() else torch.as_tensor(norm.mean).numel()
     if (axis := next((axis for axis in axes if x.shape[axis] in (n, 1)), 0)) == 0 and n != 1 or not n:
-        raise ValueError(
-            f"`Normalize` has {n} means for a batch of shape {tuple(x.shape)} and {x.dtype}. Give it one for each "
-            "channel, or use `SeqNormalize()`. For `vision_learner`, pass `n_in=` with the number of channels."
-        )
+        fix = "Give one for each channel, or use `SeqNormalize()`. For `vision_learner`, pass the channels as `n_in=`."
+        raise ValueError(f"`Normalize` has {n} means for a batch of shape {tuple(x.shape)} and {x.dtype}. {fix}")
     shape = [-1, *[1] * (x.ndim - axis - 1)]
     mean, std = (torch.as_tensor(stat).to(x.device, x.dtype).reshape(shape) for stat in (norm.mean, norm.std))
     return x * std + mean if undo else (x - mean) / std

@@ -23,7 +23,7 @@ from ..batch import dicts
 from ..batch.core import IGNORE_INDEX, columns_of, fields_of, jagged, plain
 from ..batch.dicts import DictBatch, Key, KeyPath, Keys, PadKeys, as_key, is_dict, step_mask
 from ..batch.rows import Places, Rows, as_array, check_padding, check_padding_size
-from ..core import Ints, check_choice, require, size_limits
+from ..core import Ints, check_choice, ranges, require, size_limits
 from ..draws import describe_item
 from .pad import Shaper, construct
 
@@ -117,9 +117,7 @@ def _columns(samples: Sequence[Mapping], prefix: KeyPath = ()) -> dict[Hashable,
     return {name: [sample[name] for sample in samples] for name in names}
 
 
-def _walk(
-    samples: Sequence[Mapping], ragged: Sequence[KeyPath], prefix: KeyPath = ()
-) -> Iterator[tuple[KeyPath, list]]:
+def _walk(samples: Sequence[Mapping], ragged: Sequence[KeyPath], prefix: KeyPath = ()) -> Iterator[tuple]:
     "The path of each innermost entry, and its value in every sample."
     for name, values in _columns(samples, prefix).items():
         if (path := (*prefix, name)) in ragged or not is_dict(values[0]):
@@ -293,7 +291,7 @@ def _flattened(samples: list[Mapping]) -> dict[str, Tensor]:
     columns = {"labels": [sample["input_ids"] for sample in samples]} | _columns(samples)
     lens = np.array([len(ids) for ids in columns["input_ids"]])
     starts = lens.cumsum() - lens
-    row = {"position_ids": torch.from_numpy(np.arange(lens.sum()) - starts.repeat(lens))}
+    row = {"position_ids": torch.from_numpy(ranges(0, lens))}
     for name in filter(columns.__contains__, ("input_ids", "labels", "token_type_ids", "position_ids")):
         row[name], found = _concat(columns[name], (name,))
         if (wrong := np.flatnonzero(lens != found)).size:

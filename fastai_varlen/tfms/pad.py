@@ -488,9 +488,7 @@ class ShapeFields(ItemTransform):
         columns = core.columns_of(samples)
         return like_sample(samples[0], self.collate_columns(columns, [type(column[0]) for column in columns], train))
 
-    def __call__(
-        self, samples: Sequence[core.Sample], split_idx: int | None = None, lens_for: int = 0
-    ) -> list[core.Sample]:
+    def __call__(self, samples: Sequence, split_idx: int | None = None, lens_for: int = 0) -> list:
         if not len(samples):
             return []
         columns = core.columns_of(samples)

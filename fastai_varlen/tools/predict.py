@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from ..datablock.long_tables import id_array
 from ..datablock.targets import kind_of
 from ..items.columns import target_encoder
 from ..items.windows import AGGS, Windows
-from ..nn.models import SeqModel, feature_model
+from ..nn.models import SeqModel
 from ..packed.run import inner_model
 from ..training.stitching import decode_scores
 
@@ -125,7 +125,8 @@ def embed_sequences(
         dl = dls.dl_of(inputs := dls.read_inputs(xs, static)[0], windows := dls.cut(inputs))
     else:
         dl = dls.test_dl(xs, **{} if static is None else {"static": static})
-    learn.model = feature_model(cast(SeqModel, bare))
+    learn.model = copy.copy(bare)
+    learn.model.gives_features = True
     try:
         found = learn.get_preds(dl=dl, act=lambda features: features)[0]
     finally:

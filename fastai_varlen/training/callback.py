@@ -30,7 +30,7 @@ from ..items.columns import field_lists, source_of, target_encoder
 from ..loaders.bucket import BucketDL, SequenceDL, input_shapers, with_lengths
 from ..loaders.planned import PlannedDL, view_loaders
 from ..loaders.stream import StreamDL, from_all
-from ..nn.losses import MaskedLoss, OnRealSteps, in_step, is_additive, is_stock_loss, on_real_steps
+from ..nn.losses import MaskedLoss, OnRealSteps, in_step, on_real_steps
 from ..nn.models import SeqModel, SeqTransformer
 from ..packed.run import Runner, asked_for, check_call_cost, inner_model
 from ..tfms.pad import is_text_padder
@@ -87,7 +87,7 @@ class RecordedMetric(GetAttr):
         self.metric, self.is_soft, self.to_add_up = metric, is_soft, False
         self.inner: Any = metric.metric if isinstance(metric, OnRealSteps) else metric
         is_stock = type(self.inner).accumulate in (AvgMetric.accumulate, AvgLoss.accumulate, LossMetric.accumulate)
-        self.is_average = is_stock or is_additive(self.inner)  # Are `total` and `count` all of its state?
+        self.is_average = is_stock or getattr(self.inner, "adds_up", False)  # Just a `total` and a `count`?
 
     def accumulate(self, learn: Learner) -> None:
         shard, ranks = getattr(learn.dl, "shard", None), [None]
@@ -345,7 +345,8 @@ def _set_up_loss(cb: VarLenCallback) -> None:
         setup_pretrained(learn)
     cb.is_set_up, kinds = True, [kind for kind in _field_kinds(learn.dls.train) if issubclass(kind, TensorSteps)]
     is_aligned = len(kinds) == 1 and not issubclass(kinds[0], TensorTranscript)
-    if cb.any_model and len(kinds) == 1 and is_stock_loss(learn.loss_func):
+    is_stock = type(learn.loss_func).__module__.partition(".")[0] in ("fastai", "torch")  # and so unaware of padding
+    if cb.any_model and len(kinds) == 1 and is_stock and hasattr(learn.loss_func, "reduction"):
         if is_own and not is_aligned:
             raise ValueError(f"{learn.loss_func} cannot take a transcript and its lengths. Use our `CTCLoss`.")
         learn.loss_func = MaskedLoss(learn.loss_func)

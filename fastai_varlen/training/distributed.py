@@ -189,9 +189,7 @@ class Processes:
             dist.init_process_group("gloo")  # accelerate connects CPUs only when it is told `cpu=True`
         for at, dl in enumerate(learn.dls.loaders if self.wrapper is None else ()):
             if isinstance(dl, PlannedDL) and not isinstance(dl, StreamDL) and not same_data(dl):
-                raise ValueError(
-                    f"The processes hold different items in `dls[{at}]`. Give all one dataset and `seed=`."
-                )
+                raise ValueError(f"The processes hold different items in `dls[{at}]`. Use one dataset and `seed=`.")
         if isinstance(learn.dl, PlannedDL) and learn.dl.device != self.device:
             learn.dl.device = self.device
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..batch.core import Extent, Padded, TensorSteps, TensorTranscript, gathered, lens_as, plain
 from ..batch.dicts import DictBatch, DictBatches, move_dicts
-from ..draws import describe_item
+from ..draws import DrawScope, describe_item
 from ..items.columns import target_encoder
 from ..items.missing import check_finite, keeps_nan
 from ..loaders.bucket import BucketDL, SequenceDL, input_shapers
@@ -165,9 +165,7 @@ class Feed:
         self.extents: Any = None  # Of the output, where they are known
 
     def describe(self, row: int) -> str:
-        if not isinstance(self.dl, PlannedDL) or self.dl.progress.keys is None or row >= len(self.dl.progress.keys):
-            return f"item {row} of the batch"
-        with self.dl.batch_scope():
+        with self.dl.batch_scope() if isinstance(self.dl, PlannedDL) else DrawScope(0, 0, ()):
             return describe_item(row)
 
     def before_batch(self, learn: Learner) -> None:
@@ -244,14 +242,12 @@ class Feed:
             notes.likely = self.lead and self.lead.after(inner_model(self.model))
             for batches in (vars(self.gather).get("inputs", []), self.gather.targets):  # fastai moves no dict
                 batches[-1:] = [move_dicts(batch, "cpu") for batch in batches[-1:]]
-        if hasattr(learn.loss_func, "with_lens"):  # a `LengthAwareLoss`
+        if hasattr(learn.loss_func, "with_lens"):  # as in CTC, the target does not mark the real steps
             (bs, width), lead, extent = learn.pred.shape[:2], self.lead, first_extent(self.extents)
             if extent is None and (lead is None or bool((lead.lens == lead.widths[0]).all())):
                 extent = Extent(torch.full((bs,), width), 0, "right", (width,))
             if (extent := extent or lead.after(inner_model(self.model))).widths != (width,):
-                raise ValueError(
-                    f"The output has {width} steps for {extent.widths[0]}. Give the model `out_lens(lens)`."
-                )
+                raise ValueError(f"The output has {width} steps for {extent.widths[0]}. Give the model `out_lens`.")
             lens = lens_as(extent.lens, device=learn.pred.device)
             learn.pred = learn.loss_func.with_lens(learn.pred, lens, extent.side, self.describe)
             given = [y.data if isinstance(y, Padded) else y for y in self.targets]  # these know their copy on the host

@@ -239,10 +239,8 @@ class ModelCaller:
             return self._call(fields, describe, extra, packed=is_padded)
         if is_padded and self.layout.kind in ("grouped", "split"):
             ragged = [field for field in fields if isinstance(field, Padded | DictBatch)]
-            columns = [
-                [*x.entry_lens.values()] if isinstance(x, DictBatch) else x.extent.lens.numpy().T for x in ragged
-            ]
-            groups = self.groups(np.vstack(columns).T, self.model.training)
+            lens = [[*x.entry_lens.values()] if isinstance(x, DictBatch) else x.extent.lens.numpy().T for x in ragged]
+            groups = self.groups(np.vstack(lens).T, self.model.training)
             if len(groups) > 1:
                 side = ragged[0].extent.side
                 return run.run_in_groups(fields, lambda part: self._call(part, describe, extra), groups, side)
@@ -253,9 +251,7 @@ class ModelCaller:
         if self.is_ours and not packed and "pack" in self.names:
             kwargs["pack"] = False  # or it would pack the rectangle itself
         if len(args) > self.n_places - len(LENGTH_ARGUMENTS.intersection(kwargs, self.names)):
-            raise TypeError(
-                f"Each batch has {len(args)} inputs, and the model's `forward` takes fewer. Give it an argument for "
-                "each, as in `forward(self, x, static)`, or leave `static_cols` or `static` out of the loaders."
-            )
+            fix = "Give it one for each, as in `forward(self, x, static)`, or leave out `static_cols` or `static`."
+            raise TypeError(f"Each batch has {len(args)} inputs, and the model's `forward` takes fewer. {fix}")
         forward: Any = (lambda x, *a, **k: self.forward(self.prepare(x), *a, **k)) if self.prepare else self.forward
         return (partial(self.runner, forward) if packed else forward)(*args, **kwargs, **extra)

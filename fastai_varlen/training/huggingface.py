@@ -36,14 +36,15 @@ from torch.nn.utils.rnn import pad_sequence
 from ..batch import core
 from ..batch.core import IGNORE_INDEX, Padded, TensorSteps, TensorTranscript, on_device, plain
 from ..batch.dicts import MAIN_INPUTS, DictBatch, DictItem
-from ..core import check_choice, check_count, places_in_runs, require
+from ..core import check_choice, check_count, ranges, require
 from ..datablock.targets import TensorTranscriptIds
 from ..draws import describe_item
 from ..items.columns import SeqSource, field_lists, source_of, target_encoder
 from ..loaders.bucket import BucketDL, first_batch, with_lengths
 from ..nn.losses import CTCLoss, MaskedCrossEntropy, MaskedLoss
-from ..packed.run import argument_names, default_call_cost, groups_of_like_length, inner_model
+from ..packed.run import argument_names, default_call_cost, inner_model
 from ..packed.tensor import PackedTensor
+from ..planning.plan import cheapest_groups
 from ..tfms.dicts import PadDict
 from ..tfms.pad import PadTargets, ShapeFields
 from .patches import evaluating
@@ -440,7 +441,7 @@ def _in_rows(items: Sequence[Item], model: Pretrained) -> tuple[Item, Tensor]:
     for at in np.argsort(-lens, kind="stable"):
         rows[at] = used.argmin()
         starts[at], used[rows[at]] = used[rows[at]], used[rows[at]] + lens[at]
-    positions, shape = places_in_runs(lens), (len(used), int(used.max()))
+    positions, shape = ranges(0, lens), (len(used), int(used.max()))
     plan = np.repeat(rows * shape[1] + starts, lens) + positions, positions, np.arange(len(lens)).repeat(lens)
     places, steps, owners = on_device(torch.from_numpy(np.stack(plan)), items[0]["input_ids"].device)
 
@@ -519,7 +520,7 @@ def _groups(items: list[Item], model: Pretrained, lens: list[int], pack: bool | 
     if call_cost is None and len(set(lens)) > 1 and model.takes_rows(items):
         return None
     costs = np.array(lens) + [len(item[model.main]) * model.has_decoder for item in items]
-    return groups_of_like_length(costs, default_call_cost(model.model) if call_cost is None else call_cost)
+    return cheapest_groups(costs, default_call_cost(model.model) if call_cost is None else call_cost)
 
 
 def run_pretrained(learn: Any, xb: Any, yb: Any, forward: Any, pack: Any, call_cost: Any, describe: Any) -> Tensor:

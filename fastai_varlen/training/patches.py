@@ -30,10 +30,7 @@ __all__ = []
 # %% ../../nbs/training/patches.ipynb #0840b48a
 def find_callback(learn: Learner, kind: type[Callback]) -> Any:
     "The learner's latest callback of that class, or `None`."
-    for cb in reversed(learn.cbs.items):
-        if isinstance(cb, kind):
-            return cb
-    return None
+    return next((cb for cb in reversed(learn.cbs.items) if isinstance(cb, kind)), None)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -26,7 +26,6 @@ from ..items.columns import field_lists, lens_after
 from ..items.windows import StepGrid, Windows
 from ..loaders.bucket import BucketDL, SequenceDL, input_shapers, with_lengths
 from ..loaders.planned import PlannedDL, loader_copy
-from ..nn.losses import LengthAwareLoss
 from ..packed.run import inner_model
 from ..planning.plan import item_costs
 from ..tfms.augment import TimeAugment, TimeStretch
@@ -117,7 +116,7 @@ class WholeItems:
         strides = hasattr(model, "out_lens") and not torch.equal(model.out_lens(probe), probe)
         moves_steps = strides or any(hasattr(tfm, "out_lens") for tfm in dl.after_batch.fs)
         has_one_axis = not any(isinstance(one.dim, tuple) for one in shapers.values())
-        self.stitches = has_one_axis and not (moves_steps or isinstance(learn.loss_func, LengthAwareLoss))
+        self.stitches = has_one_axis and not (moves_steps or hasattr(learn.loss_func, "with_lens"))
         learn.dl, self.shapers, self.n_rows = _uncropped(dl, keep_size=not self.stitches), shapers, dl.bs
         self.stretches = [tfm for tfm in moving if isinstance(tfm, TimeStretch)]
         if self.stitches and isinstance(dl, BucketDL) and dl.budget:  # it bounds the windows in one call of the model

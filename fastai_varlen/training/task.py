@@ -57,11 +57,9 @@ def _signs_of_measurements(items: Sequence[NDArray]) -> int:
 
 # %% ../../nbs/training/task.ipynb #46296e91
 def _check_largest_id(largest: int, what: str, argument: str) -> None:
-    problem = (
-        f"The largest {what} id is {largest:,}, and the model would need weights for every id below it. Number the ids "
-        f"from 0, or convert them to floats if they are measurements, or give the size as `{argument}`."
-    )
-    size_limits.check("inferred_ids", largest + 1, lambda: problem)
+    problem = f"The largest {what} id is {largest:,}, and the model would need weights for every id below it."
+    fix = f"Number the ids from 0, or convert them to floats if they are measurements, or pass `{argument}`."
+    size_limits.check("inferred_ids", largest + 1, lambda: f"{problem} {fix}")
 
 
 class Task:

@@ -156,7 +156,7 @@ def test_recordings_and_their_windows_are_drawn_by_weight(tmp_path):
         write(tmp_path / "ab"[idx % 2] / f"{idx}.wav", np.full(200, float(idx)), 100, subtype="FLOAT")
         for idx in range(9)
     ]
-    (broken := tmp_path / "a" / "broken.wav").write_bytes(b"no audio")
+    (broken := tmp_path / "a" / "broken.wav").touch()
     df = pd.DataFrame({"file": [broken, *files], "y": ["a", *("ab" * 5)[:9]], "w": [9, *np.arange(9) % 3]})
     df["held"], expected = df.index > 6, {1: 1, 2: 2, 4: 1, 5: 2}
 
@@ -165,7 +165,7 @@ def test_recordings_and_their_windows_are_drawn_by_weight(tmp_path):
 
     held = FuncSplitter(lambda file: file != broken and int(file.stem) > 5)
     for factory, window, turns in ((AudioDataLoaders, {}, 1), (WindowDataLoaders, {"secs": 1, "hop_secs": 1}, 2)):
-        settings = {"bs": 2, "num_workers": 0, "on_error": "skip", **window}
+        settings = {"bs": 2, "num_workers": 0, **window}
         made = [factory.from_df(df, valid_col="held", wgts=wgts, **settings) for wgts in ("w", df.w.values)]
         for dls in (*made, factory.from_folder(tmp_path, splitter=held, wgts=weigh, **settings)):
             assert Counter(drawn(dls.train)) == {idx: n * turns for idx, n in expected.items()}
