@@ -19,7 +19,7 @@ from benchmarks.bench_training import N_TRAIN, pitches
 from benchmarks.harness import Table
 from fastai_varlen.all import Interpolate, RepeatPad, SeqDataLoaders, VarLenCallback
 
-PITCH_EPOCHS, PLAID_EPOCHS, LR = 6, 20, 3e-3
+PITCH_EPOCHS, PLAID_EPOCHS, LR = 6, 100, 3e-3
 WAYS = "Packed, the default", "Padded", "`RepeatPad()`", "`Interpolate(size)`"
 
 
@@ -45,7 +45,7 @@ def run() -> list[Table]:
     pitch, plaid = {"Data and model": "Pitch by length, `FCN`"}, {"Data and model": "PLAID, `xresnet1d18`"}
     archive = Archive.load("PLAID")
     size = int(statistics.median(x.shape[-1] for x in archive.xs))
-    data = [([x[None] for x in xs], ys, N_TRAIN) for xs, ys in (pitches(seed, True) for seed in range(3))]
+    data = [(*pitches(seed, True), N_TRAIN) for seed in range(3)]
     for way in WAYS:
         fcn = partial(FCN, 1, 4, layers=[32] * 3)
         pitch[way] = listed([score(fcn, one, way, 60, PITCH_EPOCHS, seed) for seed, one in enumerate(data)])
