@@ -155,7 +155,8 @@ class Stream(Column):
         source, (rank, n_ranks) = self.source, (0, 1) if reader.own_ranks else reader[:2]
         worker, n_workers = (0, 1) if reader.own_workers else (reader.worker, reader.n_workers)
         if is_hf := _is_hf(source):
-            source, turn = copy.deepcopy(source), turn + source.epoch  # it keeps its place and its epoch in itself
+            caches = {id(one): one for name, one in vars(source).items() if name.endswith("_cache")}  # are global
+            source, turn = copy.deepcopy(source, caches), turn + source.epoch  # it keeps its place and epoch in itself
             divides = source.num_shards % n_ranks == 0 or source.num_shards > 4 * n_ranks
             if self.in_files and reader.by_files and n_ranks > 1 and divides:
                 source, rank, n_ranks = source.shard(n_ranks, rank, contiguous=False), 0, 1

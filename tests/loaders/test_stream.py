@@ -3,6 +3,7 @@
 import pickle
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count, islice
 
 import datasets
@@ -11,6 +12,7 @@ import pytest
 import torch
 from fastai.data.load import SkipItemException
 from fasttransform import ItemTransform
+from huggingface_hub import HfFileSystem
 from torch.utils.data import IterableDataset, get_worker_info
 
 from fastai_varlen.all import StreamDL, TimeCrop, padding_waste
@@ -261,3 +263,11 @@ def test_an_error_names_the_item_by_its_place_in_the_stream():
 
     with pytest.raises(ValueError, match="item 150 of the stream"):
         list(StreamDL(one_bad, bs=8, buffer_size=40, shuffle=True))
+
+
+def test_a_stream_of_datasets_opens_after_another_thread_has_used_the_hubs_file_system(monkeypatch):
+    monkeypatch.setattr(HfFileSystem, "_cache", {})  # which each stream holds, and which a copy would add to
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(HfFileSystem).result()
+    source = datasets.Dataset.from_dict({"x": [1, 2, 3]}).to_iterable_dataset()
+    assert list(Stream(source)) == [{"x": 1}, {"x": 2}, {"x": 3}]
