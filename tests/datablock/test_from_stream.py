@@ -1,6 +1,7 @@
 """Learners on streams."""
 
 import datasets
+import fastai.callback.hook  # noqa: F401  # for `summary`
 import numpy as np
 import pytest
 import torch
