@@ -19,7 +19,7 @@ from benchmarks.bench_training import N_TRAIN, pitches
 from benchmarks.harness import Table
 from fastai_varlen.all import Interpolate, RepeatPad, SeqDataLoaders, VarLenCallback
 
-PITCH_EPOCHS, PLAID_EPOCHS, LR = 6, 100, 3e-3
+PITCH_EPOCHS, PLAID_EPOCHS, LR = 6, 20, 3e-3
 WAYS = "Packed, the default", "Padded", "`RepeatPad()`", "`Interpolate(size)`"
 
 
@@ -44,6 +44,7 @@ def run() -> list[Table]:
     warnings.simplefilter("ignore")  # tsai's
     pitch, plaid = {"Data and model": "Pitch by length, `FCN`"}, {"Data and model": "PLAID, `xresnet1d18`"}
     archive = Archive.load("PLAID")
+    archive.xs = [(x - x.mean()) / x.std() for x in archive.xs]
     size = int(statistics.median(x.shape[-1] for x in archive.xs))
     data = [(*pitches(seed, True), N_TRAIN) for seed in range(3)]
     for way in WAYS:
@@ -55,7 +56,7 @@ def run() -> list[Table]:
         f"Test accuracy in percent for each seed, of tsai's `FCN(layers=[32, 32, 32])` after {PITCH_EPOCHS} epochs and "
         f"its `xresnet1d18(widen=0.25)` after {PLAID_EPOCHS}, of `fit_one_cycle` at {LR} in a plain `Learner`. "
         "All train on random batches of 32, and are tested on batches of like length. PLAID has its official split, "
-        "and `size` is the median length. "
+        "and each item is standardised, since their spreads span six orders of magnitude. `size` is the median length. "
         "The PLAID model is small and briefly trained, so compare the ways with each other."
     )
     return [Table("What another library's model learns", method, [pitch, plaid])]
