@@ -32,6 +32,7 @@ from .items.ragged import *
 from .loaders.bucket import *
 from .loaders.normalize import *
 from .loaders.planned import *
+from .loaders.sequence import *
 from .loaders.stream import *
 from .nn.layers import *
 from .nn.losses import *

@@ -34,24 +34,26 @@ def require(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(f"This needs {error.name}, which is not installed. {fix}", name=error.name) from None
 
 # %% ../nbs/core.ipynb #26c1c092
-def as_lens(lens: ArrayLike, name: str = "lens") -> Ints:
-    "`lens` as a 1-D array of integers, or an error that names the first bad item."
-    fix = "Give one whole number of steps, 0 or more, for each item."
+def as_amounts(given: ArrayLike, name: str, whole: bool, describe: Callable[[int], str] = "item {}".format) -> NDArray:
+    "A 1-D array of numbers that are 0 or more, or an error that names the first bad item."
+    fix = f"Give one {'whole number of steps' if whole else 'finite number'}, 0 or more, for each item."
     try:
-        values = np.asarray(lens.cpu() if hasattr(lens, "cpu") else lens)
-        if values.dtype.kind == "O":
-            values = values.astype(np.float64)
+        values = np.asarray(given.cpu() if hasattr(given, "cpu") else given)
+        values = values if whole and values.dtype.kind != "O" else values.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(f"`{name}` is not a list of numbers ({error}). {fix}") from error
     if values.ndim != 1 or values.dtype.kind not in "iuf":
         raise ValueError(f"`{name}` has shape {values.shape} and dtype {values.dtype}. {fix}")
     bad = values < 0
     if values.dtype.kind == "f":
-        bad |= ~np.isfinite(values) | (values != np.floor(values))
+        bad |= ~np.isfinite(values) | (whole & (values != np.floor(values)))
     if bad.any():
-        item = int(bad.argmax())
-        raise ValueError(f"`{name}` is {values[item]} for item {item}. {fix}")
-    return values.astype(np.int64, copy=False)
+        raise ValueError(f"`{name}` is {values[bad.argmax()]} for {describe(int(bad.argmax()))}. {fix}")
+    return values
+
+
+def as_lens(lens: ArrayLike, name: str = "lens") -> Ints:
+    return as_amounts(lens, name, whole=True).astype(np.int64, copy=False)
 
 # %% ../nbs/core.ipynb #ee2ddc1c
 def check_count(name: str, value: object, least: int = 1) -> None:

@@ -35,7 +35,8 @@ from ..datablock.splits import keep_groups_whole
 from ..draws import item_uniforms, scan
 from ..items.columns import SeqSource, lens_after, part_for_split, raw_items
 from ..items.windows import Windows
-from ..loaders.bucket import BucketDL, SequenceDL, Weights
+from ..loaders.bucket import BucketDL, Weights
+from ..loaders.sequence import SequenceDL
 from ..planning.plan import Plan, as_weights, balance_weights, draw_evenly
 from ..tables import boxed, require_filled
 from ..tfms.pad import PadBatch, RepeatPad, ShapeFields, Shaper

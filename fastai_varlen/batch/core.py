@@ -63,10 +63,8 @@ def plain(x: Tensor) -> Tensor:
 
 class _Unpadded(RuntimeError):
     def __str__(self) -> str:  # fastai replaces the arguments of an error in collating
-        return (
-            f"{super().__str__()}\nA stock loader does not pad, and fastai's `weighted_dataloaders` makes one. Call "
-            "`dataloaders(source, wgts=wgts)` instead, or give the loader `before_batch=PadBatch()`."
-        )
+        fix = "Call `dataloaders(source, wgts=wgts)` instead, or give the loader `before_batch=PadBatch()`."
+        return f"{super().__str__()}\nA stock loader does not pad, and fastai's `weighted_dataloaders` makes one. {fix}"
 
 # %% ../../nbs/batch/core.ipynb #a72d017f
 class TensorSeq(TensorBase):

@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from fastai.torch_core import batch_to_samples
 from fastcore.foundation import L
-from numpy.typing import NDArray
 from torch import Tensor
 
 from .core import Device, Extent, RaggedField, gathered, jagged, real_part, take_rows
@@ -152,12 +151,12 @@ def _column(values: Sequence[Any], path: KeyPath) -> Any:
     return gathered(values) if all(isinstance(value, Tensor) for value in values) else list(values)
 
 
-def step_mask(lens: list[int], width: int, side: str) -> NDArray[np.bool_]:
+def _mask(entry: Tensor, lens: list[int], side: str) -> Tensor:
     "True at real steps. Each row is copied from one line, several times faster than `lens_to_mask` compares."
-    on_right = side == "right"
-    line = bytes([on_right]) * width + bytes([not on_right]) * width
+    width, on_right = entry.shape[1], side == "right"
+    line = np.repeat([on_right, not on_right], [width, width + 1])
     rows: Any = np.ndarray((width + 1, width), bool, line, strides=(1, 1))
-    return rows[width - np.array(lens) if on_right else np.array(lens)]
+    return torch.from_numpy(rows[width - np.array(lens) if on_right else np.array(lens)]).to(entry.device)
 
 
 @dataclass
@@ -202,11 +201,7 @@ class DictBatch(RaggedField):
     @property
     def mask(self) -> dict:
         "The mask of each padded entry, by key."
-        masks = {}
-        for path in self.named.pad:
-            mask = step_mask(self.entry_lens[path], (entry := self.entries[path]).shape[1], self.side)
-            masks[path] = torch.from_numpy(mask).to(entry.device)
-        return as_tree(masks)
+        return as_tree({path: _mask(self.entries[path], self.entry_lens[path], self.side) for path in self.named.pad})
 
     @property
     def shape(self) -> torch.Size:

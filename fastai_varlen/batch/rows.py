@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ def check_shapes(shapes: Sequence[tuple[int, ...]], dim: Dim) -> Ints:
     return table
 
 
-def check_padding_size(lens: Ints, width: int, size: int) -> None:
+def _check_padding_size(lens: Ints, width: int, size: int) -> None:
     "Raise if items of these lengths make a batch of `size` bytes that is nearly all padding."
     if (real := size * (lens.sum() / len(lens) / width)) > 0.1 * size:
         return
@@ -125,6 +126,13 @@ class Rows:
         dtype = reduce(torch.promote_types, dtypes) if in_torch else np.result_type(*dtypes)
         return cls(arrays, shapes[:, axes], axes, dtype)
 
+    @classmethod
+    def split(cls, steps: Tensor, lens: list[int]) -> Rows:
+        "Views of the items that lie end to end in `steps`."
+        flat = as_array(steps)
+        items = [flat[stop - n : stop] for stop, n in zip(accumulate(lens), lens)]
+        return cls(items, np.array(lens)[:, None], (0,), flat.dtype)
+
     def __len__(self) -> int:
         return len(self.arrays)
 
@@ -150,7 +158,7 @@ class Rows:
         for axis, width in zip(self.axes, widths):
             shape[axis + 1] = width
         if (size := math.prod(shape) * self.dtype.itemsize) > size_limits.padding_bytes:
-            check_padding_size(self.lens.prod(1), math.prod(widths), size)
+            _check_padding_size(self.lens.prod(1), math.prod(widths), size)
         return first.new_empty(shape, dtype=self.dtype) if isinstance(first, Tensor) else np.empty(shape, self.dtype)
 
     def pad_into(self, batch: Any, value: float, side: str = "right") -> None:

@@ -497,7 +497,8 @@ def recommend(
     ranked = {id(lists[row]): lists[row] for row in strangers}  # each list is sorted once
     ranked = {key: codes[np.argsort(-dls.popularity[codes], kind="stable")] for key, codes in ranked.items()}
     for row, theirs in zip(strangers, _item_codes(dls, seen, str, strict=False)):
-        best = np.setdiff1d(ranked[id(lists[row])][: k + len(theirs)], theirs, assume_unique=True)[:k]
+        best = ranked[id(lists[row])][: k + len(theirs)]
+        best = np.setdiff1d(best, theirs, assume_unique=True)[:k] if len(theirs) else best
         items[row, : len(best)] = best
     at, ranks = np.nonzero(items >= 0)
     columns = names[at], ranks + 1, item_ids.values[items[at, ranks]], scores[at, ranks]

@@ -243,11 +243,9 @@ class TimeAxis:
             own = np.flatnonzero(rows.owners == (item := int(np.argmax(is_stray if is_stray.any() else spans))))
             after = own[rows.intervals[own].argmax()]
             far = after - (after - own[0] <= len(own) / 2)  # on the side of the jump that has fewer rows
-            raise ValueError(
-                f"`freq` would turn the {len(own):,} rows of {rows.name(item)} into {spans[item] / step + 1:,.0f} "
-                f"steps of {n_channels} channel(s): row {rows.df.index[far]} is at {times.iloc[far]}, far from its "
-                "neighbour. Mend that time, give the two parts ids of their own, or choose a longer `freq`."
-            )
+            found = f"`freq` turns the {len(own):,} rows of {rows.name(item)} into {spans[item] / step + 1:,.0f} steps"
+            cause = f"of {n_channels} channel(s): row {rows.df.index[far]} is at {times.iloc[far]}, far from the others"
+            raise ValueError(f"{found} {cause}. Mend it, give the two parts their own ids, or choose a longer `freq`.")
 
     def _on_calendar(self, rows: TableRows) -> tuple[Ints, pd.DatetimeIndex]:
         "For each row a place among the returned times, which are on the local clock."

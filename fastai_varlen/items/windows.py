@@ -234,9 +234,6 @@ class TargetWindows:
     targets: Sequence[NDArray]  # Each has time first
     windows: Windows
 
-    def __len__(self) -> int:
-        return len(self.windows.lens)
-
     def __getitem__(self, which: Any) -> Any:
         "One window's targets, or for indices or a mask those windows."
         owner, start, steps = taken = self.windows.take(which)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..batch.core import Padded, Sample, fields_of, like_sample, plain
 from ..core import check_count
 from ..items.missing import check_finite, keeps_nan
-from .bucket import first_batch, input_shapers, peek_batches
+from .sequence import first_batch, input_shapers, peek_batches
 from ..packed.tensor import PackedTensor
 from ..tfms.augment import PaddedTransform, as_padded
 

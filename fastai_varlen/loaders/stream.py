@@ -33,9 +33,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from ..core import Ints, check_choice, check_count
 from ..draws import REPEAT_SHIFT, draw_keys
 from ..items.columns import Column, Indexable, LengthFunc, ListColumn, PlainDataset, sources_of
-from .bucket import BucketDL, SequenceDL, check_settings, snap_to
+from .bucket import BucketDL, check_settings, snap_to
 from .normalize import SeqNormalize
 from .planned import clone_as, loader_copy, plan_key, run_pass
+from .sequence import SequenceDL
 from ..planning.plan import CostFunc, Plan
 from ..planning.shards import Shard
 

@@ -20,6 +20,7 @@ from fastai.learner import AvgMetric, Learner, Metric, mk_metric
 from fastai.losses import BaseLoss
 from fastai.metrics import AccumMetric, CorpusBLEUMetric, Dice, DiceMulti, LossMetric, accuracy
 from fastai.torch_core import TensorBase
+from fastcore.basics import GetAttr
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -209,14 +210,11 @@ class CTCLoss(nn.Module):
         return SeqList(paths) if isinstance(x, SeqList) else pad_sequence(paths, True, IGNORE_INDEX)
 
 # %% ../../nbs/nn/losses.ipynb #0025d75b
-class _LearnerView:
+class _LearnerView(GetAttr):
     "A learner with another output and target, for a metric to read."
 
     def __init__(self, learn: Learner, pred: Tensor, y: Tensor):
-        self.learn, self.pred, self.y, self.yb = learn, pred, y, (y,)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.learn, name)
+        self.default, self.pred, self.y, self.yb = learn, pred, y, (y,)
 
 # %% ../../nbs/nn/losses.ipynb #f213e726
 class OnRealSteps(Metric):

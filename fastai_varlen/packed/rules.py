@@ -162,14 +162,7 @@ def _expand_as(func: Callable, x: Tensor, other: Tensor) -> Any:
     return x * torch.ones_like(other, dtype=x.dtype)
 
 # %% ../../nbs/packed/rules.ipynb #e5463889
-@_rule("transpose swapaxes swapdims mT")
-def _transpose(func: Callable, x: Packed, dim0: int = -2, dim1: int = -1) -> Packed:
-    row = x.row.transpose(dim0, dim1)
-    swapped = {dim0 % row.ndim: dim1 % row.ndim, dim1 % row.ndim: dim0 % row.ndim}
-    return Packed(row, x.places, *(swapped.get(axis, axis) for axis in x.axes))
-
-
-@_rule("permute movedim moveaxis")
+@_rule("permute transpose swapaxes swapdims mT movedim moveaxis")
 def _permute(func: Callable, x: Packed, *args: Any, **kwargs: Any) -> Packed:
     order = func(torch.empty(tuple(range(x.ndim))), *args, **kwargs).shape  # each size names its axis
     return Packed(x.row.permute(order), x.places, order.index(x.batch_dim), order.index(x.time_dim))

@@ -79,6 +79,12 @@ def check_call_cost(call_cost: float | None) -> None:
         raise ValueError(f"`call_cost` is a number of steps, 0 or more, not {call_cost!r}.")
 
 # %% ../../nbs/packed/run.ipynb #61221406
+def equal_groups(lens: Ints) -> list[Ints]:
+    "The positions of each distinct row of `lens`."
+    kinds = np.unique(lens, axis=0, return_inverse=True)[1].ravel()
+    return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+
+
 def _rows_of(field: Any, rows: list[int], bs: int) -> Any:
     "The part of one input that belongs to those items."
     if isinstance(field, PackedTensor):
@@ -268,8 +274,7 @@ class Runner:
             count = 1 if self.whole else max(len(lens) // 8, 1)  # at least 8 items in each
             groups = np.array_split(np.argsort(-lens.sum(1), kind="stable"), count)
         else:
-            kinds = np.arange(len(lens)) if alone else np.unique(lens, axis=0, return_inverse=True)[1].ravel()
-            groups = [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+            groups = equal_groups(np.arange(len(lens)) if alone else lens)
 
         def out_lens(group: Ints, width: int) -> Ints:
             return -(-steps[group] * width // steps[group].max()) if steps[group].any() else np.full(len(group), width)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..core import Ints, as_lens, check_choice, check_count, ranges, run_starts
+from ..core import Ints, as_amounts, as_lens, check_choice, check_count, ranges, run_starts
 
 # %% auto #0
 __all__ = ['Plan', 'BucketSampler', 'plan_batches', 'padding_waste', 'batch_repeat', 'choose_widths']
@@ -170,15 +170,9 @@ def draw_evenly(idxs: Ints, weights: NDArray, rng: np.random.Generator, *, n: in
 
 def as_weights(wgts: ArrayLike, n: int | None = None, describe: Callable[[int], str] = "item {}".format) -> NDArray:
     "`wgts` as an array of floats, `n` of them if given, or an error that names the first bad item."
-    fix = "Give one finite number, 0 or more, for each item."
-    try:
-        weights = np.asarray(wgts.cpu() if hasattr(wgts, "cpu") else wgts, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"`wgts` is not a list of numbers ({error}). {fix}") from error
-    if weights.ndim != 1 or n not in (None, len(weights)):
-        raise ValueError(f"`wgts` has shape {weights.shape}{'' if n is None else f', for {n} items'}. {fix}")
-    if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-        raise ValueError(f"`wgts` is {weights[bad[0]]} for {describe(int(bad[0]))}. {fix}")
+    weights = as_amounts(wgts, "wgts", False, lambda at: describe(at) if n is None or at < n else f"item {at}")
+    if n not in (None, len(weights)):
+        raise ValueError(f"`wgts` has shape {weights.shape}, for {n} items. Give one number for each item.")
     return weights
 
 

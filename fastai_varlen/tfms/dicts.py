@@ -5,7 +5,6 @@
 # %% ../../nbs/tfms/dicts.ipynb #4072b040
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
@@ -21,9 +20,9 @@ from torch.utils.data import default_collate
 
 from ..batch import dicts
 from ..batch.core import IGNORE_INDEX, columns_of, fields_of, jagged, plain
-from ..batch.dicts import DictBatch, Key, KeyPath, Keys, PadKeys, as_key, is_dict, step_mask
-from ..batch.rows import Places, Rows, as_array, check_padding, check_padding_size
-from ..core import Ints, check_choice, ranges, require, size_limits
+from ..batch.dicts import DictBatch, Key, KeyPath, Keys, PadKeys, as_key, is_dict
+from ..batch.rows import Places, Rows, check_padding
+from ..core import Ints, check_choice, ranges, require
 from ..draws import describe_item
 from .pad import Shaper, construct
 
@@ -199,18 +198,6 @@ class PadDict(Shaper):
     def shape(self, values: Any, kind: type = dict, places: Places = 0.5, with_lens: bool = False) -> DictBatch:
         return self.batch(*self._read(values), origin_of(values[0]))
 
-    def _padded(self, steps: Tensor, lens: list[int], value: float) -> Tensor:
-        width = int(self.widths(max(lens)))
-        shape = len(lens), width, *steps.shape[1:]
-        if (size := math.prod(shape) * steps.element_size()) > size_limits.padding_bytes:
-            check_padding_size(np.array(lens), width, size)
-        batch, mask = steps.new_full(shape, value), step_mask(lens, width, self.side)
-        if isinstance(flat := as_array(steps), Tensor) or not flat.size:
-            return batch.index_put_((torch.from_numpy(mask),), steps)
-        step = f"V{flat[0].nbytes}"  # NumPy copies whole runs where the mask has all axes
-        batch.numpy().reshape(*mask.shape, -1).view(step)[mask[..., None]] = flat.ravel().view(step)
-        return batch
-
     def batch(self, items: Sequence[Mapping], keys: Keys, origin: type = dict) -> DictBatch:
         entries: dict[KeyPath, Any] = {}
         lens: dict[KeyPath, list[int]] = {}
@@ -222,8 +209,11 @@ class PadDict(Shaper):
                     continue
                 entries[path], lens[path] = _concat(values, path)
                 if path in keys.pad:
-                    check_padding(keys.pad[path], entries[path].dtype, repr(as_key(path)))
-                    entries[path] = self._padded(entries[path], lens[path], keys.pad[path])
+                    rows = Rows.split(entries[path], lens[path])
+                    check_padding(keys.pad[path], rows.dtype, repr(as_key(path)))
+                    batch = rows.new_batch([int(self.widths(max(lens[path])))])
+                    rows.pad_into(batch, keys.pad[path], self.side)
+                    entries[path] = torch.as_tensor(batch)
         except (ValueError, TypeError, RuntimeError):
             keys.check(items)  # a missing key is the likelier cause
             raise

@@ -46,10 +46,8 @@ def _arrays(batch: Any) -> list[NDArray]:
 
 def _equal(these: list[NDArray], those: list[NDArray]) -> bool:
     "Floats may differ by rounding, since a worker has fewer threads."
-    return len(these) == len(those) and all(
-        a.shape == b.shape and (np.allclose(a, b, 1e-4, 1e-5, True) if a.dtype.kind in "fc" else np.array_equal(a, b))
-        for a, b in zip(these, those)
-    )
+    ok = (np.allclose(a, b, 1e-4, 1e-5, True) if a.dtype.kind in "fc" else (a == b).all() for a, b in zip(these, those))
+    return [a.shape for a in these] == [b.shape for b in those] and all(ok)
 
 
 def _fresh(source: PlannedDL, num_workers: int = 0) -> PlannedDL:

@@ -27,8 +27,9 @@ from ..batch.core import TensorSteps, TensorTranscript
 from ..core import Versioned, check_choice, size_limits
 from ..datablock.targets import SoftCategorize
 from ..items.columns import field_lists, source_of, target_encoder
-from ..loaders.bucket import BucketDL, SequenceDL, input_shapers, with_lengths
+from ..loaders.bucket import BucketDL
 from ..loaders.planned import PlannedDL, view_loaders
+from ..loaders.sequence import SequenceDL, input_shapers, with_lengths
 from ..loaders.stream import StreamDL, from_all
 from ..nn.losses import MaskedLoss, OnRealSteps, in_step, on_real_steps
 from ..nn.models import SeqModel, SeqTransformer

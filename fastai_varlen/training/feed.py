@@ -23,8 +23,9 @@ from ..batch.dicts import DictBatch, DictBatches, move_dicts
 from ..draws import DrawScope, describe_item
 from ..items.columns import target_encoder
 from ..items.missing import check_finite, keeps_nan
-from ..loaders.bucket import BucketDL, SequenceDL, input_shapers
+from ..loaders.bucket import BucketDL
 from ..loaders.planned import PlannedDL
+from ..loaders.sequence import SequenceDL, input_shapers
 from ..loaders.stream import from_all
 from ..nn.losses import CTCLoss, MaskedLoss, is_labelled
 from ..nn.models import SeqModel
@@ -135,10 +136,8 @@ class Inputs:
         fields = [self._with_lens(x, self.sequences.get(at)) for at, x in enumerate(args)]
         for at, shaper in input_shapers(self.dl).items() if is_needed and not any(map(extent_of, fields)) else ():
             if find_bs(fields) > 1:
-                raise ValueError(
-                    "This batch has no lengths. Pass a loader and no list of batches, let no callback change their "
-                    "width, and give a batch transform that does so a method `out_lens(lens)`."
-                )
+                fix = "Pass a loader and no list of batches, and give whatever changes their width an `out_lens(lens)`."
+                raise ValueError(f"This batch has no lengths. {fix}")
             if at < len(fields) and isinstance(x := fields[at], Tensor):  # one whole item, as in `summary`
                 fields[at] = Padded.create(x, np.take(x.shape[1:], shaper.dim)[None], shaper.dim).to(x.device)
         self.sequences = {at: x for at, x in enumerate(fields) if isinstance(x, Padded | PackedTensor)}
@@ -279,10 +278,8 @@ def _check_label_ids(learn: Learner) -> None:
     ids, n_out = list(encoder.vocab), learn.pred.shape[getattr(loss, "axis", -1)]
     is_new_head = len(ids) + isinstance(loss, CTCLoss) >= n_out or isinstance(inner_model(learn.model), SeqModel)
     if not is_new_head and ids != list(range(len(ids))) and set(ids) <= set(range(n_out)):
-        raise ValueError(
-            f"The targets hold {len(ids)} different ids and are renumbered from 0, but the model has {n_out} outputs. "
-            f"To keep the ids, give the target block `vocab=range({n_out})`. For a new head, give it one for each id."
-        )
+        found = f"The targets hold {len(ids)} different ids and are renumbered from 0, but there are {n_out} outputs."
+        raise ValueError(f"{found} Give the target block `vocab=range({n_out})`, or the model an output for each id.")
 
 # %% ../../nbs/training/feed.ipynb #d6381750
 @dataclass

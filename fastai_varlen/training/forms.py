@@ -22,7 +22,7 @@ from ..batch.core import Extent, Flat, Padded, as_flat, as_jagged, as_packed, fl
 from ..batch.dicts import DictBatch, is_dict
 from ..core import Ints, require
 from ..draws import describe_item
-from ..loaders.bucket import input_shapers
+from ..loaders.sequence import input_shapers
 from ..packed import run
 from ..packed.run import argument_names, inner_model
 from ..packed.tensor import PackedTensor
@@ -222,8 +222,7 @@ class ModelCaller:
         "The rows of each call on a rectangle, from `lens` with a column for each ragged axis."
         kind = self.layout.kind
         if kind == "split" and not training:
-            shapes = np.unique(lens, axis=0, return_inverse=True)[1].ravel()
-            return [np.flatnonzero(shapes == shape) for shape in range(shapes.max() + 1)]
+            return run.equal_groups(lens)
         if kind in ("grouped", "split") and not (training and self.layout.one_call):
             return cheapest_groups(lens.max(1), self.call_cost)
         return [np.arange(len(lens))]

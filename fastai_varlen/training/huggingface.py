@@ -8,7 +8,6 @@ from __future__ import annotations
 import copyreg
 import pkgutil
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -40,9 +39,10 @@ from ..core import check_choice, check_count, ranges, require
 from ..datablock.targets import TensorTranscriptIds
 from ..draws import describe_item
 from ..items.columns import SeqSource, field_lists, source_of, target_encoder
-from ..loaders.bucket import BucketDL, first_batch, with_lengths
+from ..loaders.bucket import BucketDL
+from ..loaders.sequence import first_batch, with_lengths
 from ..nn.losses import CTCLoss, MaskedCrossEntropy, MaskedLoss
-from ..packed.run import argument_names, default_call_cost, inner_model
+from ..packed.run import argument_names, default_call_cost, equal_groups, inner_model
 from ..packed.tensor import PackedTensor
 from ..planning.plan import cheapest_groups
 from ..tfms.dicts import PadDict
@@ -418,11 +418,8 @@ def _share_lookups(model: Any, undo: ExitStack) -> None:
             undo.callback(vars(layer).pop, "forward")
 
 
-def _of_equal_shapes(items: Sequence[Item]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for at, item in enumerate(items):
-        groups[tuple(one.shape for one in item.values())].append(at)
-    return list(groups.values())
+def _of_equal_shapes(items: Sequence[Item]) -> list:
+    return equal_groups(np.array([str([one.shape for one in item.values()]) for item in items]))
 
 
 def _padded(items: Sequence[Item], model: Pretrained) -> Item:
@@ -597,11 +594,9 @@ def _check_token_ids(model: Pretrained, encoder: Any, loss: Any) -> Any:
         loss = CTCLoss(blank=model.pad_id, zero_infinity=loss.zero_infinity, reduction=loss.reduction)
     blank: Any = getattr(loss, "blank", None)
     if blank in range(len(vocab)) and (is_found or len(vocab) == n_out - 1):
-        raise ValueError(
-            f"Output {blank} is the blank, but the loaders give that id to {vocab[blank]!r}. Pass `SeqTargetBlock` a "
-            f"`vocab` with a label for each of the model's {n_out} outputs, the blank among them. For a new head whose "
-            "last output is the blank, pass `CTCLoss(blank=-1)`."
-        )
+        found = f"Output {blank} is the blank, but the loaders give that id to {vocab[blank]!r}."
+        fix = f"Pass `SeqTargetBlock` a `vocab` with a label for each of the {n_out} outputs, the blank among them."
+        raise ValueError(f"{found} {fix} For a new head whose last output is the blank, pass `CTCLoss(blank=-1)`.")
     are_ids = is_found and all(isinstance(label, int | np.integer) for label in vocab)
     if are_ids and len(vocab) + isinstance(loss, CTCLoss) < n_out and vocab != list(range(len(vocab))):
         raise ValueError(f"The targets' {len(vocab)} ids would be renumbered from 0. {_way_out(encoder, range(n_out))}")

@@ -24,8 +24,9 @@ from ..batch.rows import take_steps
 from ..draws import item_uniforms
 from ..items.columns import field_lists, lens_after
 from ..items.windows import StepGrid, Windows
-from ..loaders.bucket import BucketDL, SequenceDL, input_shapers, with_lengths
+from ..loaders.bucket import BucketDL
 from ..loaders.planned import PlannedDL, loader_copy
+from ..loaders.sequence import SequenceDL, input_shapers, with_lengths
 from ..packed.run import inner_model
 from ..planning.plan import item_costs
 from ..tfms.augment import TimeAugment, TimeStretch

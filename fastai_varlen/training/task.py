@@ -26,8 +26,9 @@ from ..core import check_choice, size_limits
 from ..datablock.targets import kind_of
 from ..items.columns import field_lists
 from ..items.missing import check_finite, keeps_nan
-from ..loaders.bucket import BucketDL, first_batch, peek_batches
+from ..loaders.bucket import BucketDL
 from ..loaders.normalize import MaskedStats, SeqNormalize, channels_first
+from ..loaders.sequence import first_batch, peek_batches
 from ..nn.losses import CTCLoss, MaskedLoss, is_labelled
 from ..nn.models import ItemScale, SeqModel, Standardize, TargetScale
 from ..nn.rocket import SeqRocket
@@ -147,11 +148,9 @@ class Task:
         if min(bounds) < 0 or signs > 1:
             return None
         if signs:
-            raise ValueError(
-                f"The items hold one integer a step, from {min(bounds)} to {max(bounds)}, which may be measurements or "
-                'token ids. For measurements, convert them to floats or pass `config={"n_tokens": None}`. For ids, '
-                f'pass `config={{"n_tokens": {max(bounds) + 1}}}`.'
-            )
+            found = f"The items hold one integer a step, from {min(bounds)} to {max(bounds)}, which may be measurements"
+            fix = 'For measurements, convert them to floats or pass `config={"n_tokens": None}`.'
+            raise ValueError(f'{found} or token ids. {fix} For ids, pass `config={{"n_tokens": {max(bounds) + 1}}}`.')
         _check_largest_id(max(bounds), "token", 'config={"n_tokens": ...}')
         return max(bounds) + 1
 

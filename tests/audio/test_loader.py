@@ -280,10 +280,11 @@ def test_a_datablock_takes_files_a_table_of_files_or_a_table_of_windows(source):
     assert set(labelled.one_batch()[1].tolist()) == {1}
 
 
-def test_a_datablock_skips_an_empty_first_file_and_takes_the_rate_of_the_rest():
-    Path(birds(), "high/!.wav").touch()
+@pytest.mark.parametrize("content, on_error", [("", None), ("not audio", "skip")])
+def test_a_datablock_skips_a_bad_first_file_and_takes_the_rate_of_the_rest(content, on_error):
+    Path(birds(), "high/!.wav").write_text(content)
     dblock = DataBlock(
-        (WindowBlock(1), CategoryBlock),
+        (WindowBlock(1, on_error=on_error), CategoryBlock),
         get_items=get_audio_files,
         get_y=parent_label,
         splitter=lambda _: ([0, 1, 6], [2]),
