@@ -595,7 +595,7 @@ def _check_token_ids(model: Pretrained, encoder: Any, loss: Any) -> Any:
     blank: Any = getattr(loss, "blank", None)
     if blank in range(len(vocab)) and (is_found or len(vocab) == n_out - 1):
         found = f"Output {blank} is the blank, but the loaders give that id to {vocab[blank]!r}."
-        fix = f"Pass `SeqTargetBlock` a `vocab` with a label for each of the {n_out} outputs, the blank among them."
+        fix = f"Pass `SeqTargetBlock` a `vocab` with a label for each of the model's {n_out} outputs, the blank too."
         raise ValueError(f"{found} {fix} For a new head whose last output is the blank, pass `CTCLoss(blank=-1)`.")
     are_ids = is_found and all(isinstance(label, int | np.integer) for label in vocab)
     if are_ids and len(vocab) + isinstance(loss, CTCLoss) < n_out and vocab != list(range(len(vocab))):
